@@ -29,7 +29,7 @@ class Args(pydantic.BaseModel, extra="allow"):
 
 
 class Config(pydantic.BaseModel):
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     script: str
     args: Args
     versions: dict[str, str] = {}
