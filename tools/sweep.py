@@ -8,139 +8,80 @@ Repeating the command skips finished runs and resumes the rest. An edited script
 
 import argparse
 import contextlib
-import importlib.resources
 import signal
 import sys
-from collections.abc import Generator
 from pathlib import Path
-from typing import NoReturn
 
-import joblib
-from noiserl_sweep.grid import MAX_RUNS, get_last_line, get_script_flags, parse_grid
-from noiserl_sweep.jobs import Job, create_jobs
-from noiserl_sweep.local import run_locally
-from noiserl_sweep.slurm_settings import parse_slurm_settings
+from noiserl_sweep.grid import create_jobs, parse_grid
+from noiserl_sweep.jobs import Job, run_locally
+from noiserl_sweep.sources import find_script
 from tqdm import tqdm
 
-SCRIPT_NAMES = ["dqn", "double_dqn", "ddpg", "td3", "hill_climbing", "g_learning"]
-ALGOS_DIR = Path(__file__).resolve().parents[1] / "algos"
-if __package__:  # When installed, the scripts are the modules of the package.
-    ALGOS_DIR = Path(str(importlib.resources.files("noiserl") / "td3.py")).parent
-DEFAULT_SLURM_JOBS = 256
+SWEEP_FLAGS = {"--help", "--out", "--seeds", "--jobs", "--slurm"}
 
 
-class OneLineErrorParser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message}; see --help")
-
-
-def parse_args() -> tuple[argparse.Namespace, list[str]]:
-    """Return the sweep's own arguments, and those that define the grid."""
-    parser = OneLineErrorParser(
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.add_argument("script", help=f"{', '.join(SCRIPT_NAMES)}, or the path of an edited copy")
+def parse_args(argv: list[str]) -> tuple[argparse.Namespace, list[list[str]]]:
+    """Return the sweep's own arguments, and a list [flag, value, ...] for each other flag."""
+    sweep_argv: list[str] = []
+    flag_groups = []
+    group = sweep_argv
+    for argument in argv:
+        if argument.partition("=")[0] in SWEEP_FLAGS:
+            group = sweep_argv
+            group.append(argument)
+        elif argument.startswith("--"):
+            group = argument[2:].split("=", maxsplit=1)
+            flag_groups.append(group)
+        else:
+            group.append(argument)
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    parser.add_argument("script", help="a name such as td3, or the path of an edited copy")
     parser.add_argument("--out", type=Path, required=True, help="directory for the runs")
     parser.add_argument("--seeds", type=int, help="run seeds 1 to SEEDS; or list them with --seed")
-    parser.add_argument(
-        "--jobs",
-        type=int,
-        help=f"parallel runs (default: the usable CPUs, or {DEFAULT_SLURM_JOBS} with --slurm)",
-    )
-    parser.add_argument(
-        "--slurm",
-        nargs="*",
-        metavar="KEY=VALUE",
-        help="run on Slurm, with settings such as partition=cpu time=2:00:00",
-    )
-    args, grid_argv = parser.parse_known_args()
-    for flag in ("seeds", "jobs"):
-        value = getattr(args, flag)
-        if value is not None and not 1 <= value <= MAX_RUNS:
-            parser.error(f"--{flag} must be from 1 to {MAX_RUNS}, got {value}")
+    parser.add_argument("--jobs", type=int, help="parallel runs (default: the CPUs; 256 on Slurm)")
+    parser.add_argument("--slurm", nargs="*", metavar="KEY=VALUE", help="run on Slurm")
+    args = parser.parse_args(sweep_argv)
     args.out = args.out.expanduser().resolve()
-    return args, grid_argv
+    if args.seeds is not None:
+        if args.seeds < 1:
+            parser.error(f"--seeds must be at least 1, got {args.seeds}")
+        flag_groups.append(["seed", *map(str, range(1, args.seeds + 1))])
+    return args, flag_groups
 
 
-def find_script(name: str) -> Path:
-    normalized_name = name.lower().replace("-", "_")
-    if normalized_name in SCRIPT_NAMES:
-        return ALGOS_DIR / f"{normalized_name}.py"
-    if not Path(name).is_file():
-        raise ValueError(f"no script {name!r}; specify a file, or one of {', '.join(SCRIPT_NAMES)}")
-    return Path(name).resolve()
+def run_jobs(jobs: list[Job], args: argparse.Namespace) -> int:
+    """Run the jobs, list those that fail, and return their number."""
+    if args.slurm is None:
+        ended_jobs = run_locally(jobs, max_parallel_jobs=args.jobs or -1)  # -1 is every usable CPU
+    else:
+        from noiserl_sweep.slurm import run_on_slurm  # submitit is optional
 
-
-def plan_sweep(args: argparse.Namespace, grid_argv: list[str]) -> list[Job]:
-    script = find_script(args.script)
-    script_flags = get_script_flags(script)
-    grid = parse_grid(grid_argv, script_flags)
-    if "seed" not in grid:
-        seed_count = args.seeds or 1
-        grid["seed"] = [str(seed) for seed in range(1, seed_count + 1)]
-    elif args.seeds:
-        raise ValueError("--seeds and --seed both choose the seeds; remove one")
-    return create_jobs(script, script_flags, grid, args.out)
-
-
-def schedule_jobs(jobs: list[Job], args: argparse.Namespace) -> Generator[Job]:
-    """Return a generator that runs the jobs and yields each as it ends."""
-    if args.slurm is None or not jobs:
-        return run_locally(jobs, max_parallel_jobs=args.jobs or joblib.cpu_count())
-    settings = parse_slurm_settings(args.slurm)
-    if args.jobs and "array_parallelism" in settings:
-        raise ValueError("--jobs and --slurm array_parallelism set the same limit; remove one")
-    settings.setdefault("array_parallelism", args.jobs or DEFAULT_SLURM_JOBS)
-    try:
-        from noiserl_sweep.slurm import run_on_slurm
-    except ImportError as error:
-        raise ValueError(f"--slurm needs submitit; pip install submitit ({error})") from error
-    return run_on_slurm(jobs, args.out / ".slurm", settings)
-
-
-def print_failure(job: Job) -> None:
-    job.log_path.touch()  # A process that the sweep did not start has no log.
-    cause = get_last_line(job.log_path.read_text(errors="replace"))
-    tqdm.write(f"failed: {job.log_path} ({cause})", file=sys.stderr)
-
-
-def run_sweep(args: argparse.Namespace, grid_argv: list[str]) -> int:
-    """Return the number of failed runs."""
-    jobs = plan_sweep(args, grid_argv)
-    pending_jobs = [job for job in jobs if not job.is_finished()]
-    skipped_count = len(jobs) - len(pending_jobs)
-    completed_jobs = schedule_jobs(pending_jobs, args)
-    for job in pending_jobs:
-        job.directory.parent.mkdir(parents=True, exist_ok=True)
-        if job.is_locked():
-            print(f"waiting for the process that holds {job.directory}/.lock", flush=True)
+        ended_jobs = run_on_slurm(jobs, args.out, args.slurm, max_parallel_jobs=args.jobs or 256)
     failed_count = 0
-    with contextlib.closing(completed_jobs):
-        for job in tqdm(completed_jobs, total=len(pending_jobs), unit="run", disable=None):
+    with contextlib.closing(ended_jobs):
+        for job in tqdm(ended_jobs, total=len(jobs), unit="run", disable=None):
             if not job.is_finished():
                 failed_count += 1
-                print_failure(job)
-    finished_count = len(pending_jobs) - failed_count
-    counts = f"{finished_count} finished, {skipped_count} skipped, {failed_count} failed"
-    print(f"{counts}, in {args.out}")
+                last_lines = job.log_path.read_text(errors="replace").splitlines()[-10:]
+                tqdm.write("\n  ".join([f"failed: {job.log_path}", *last_lines]), file=sys.stderr)
     return failed_count
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    args, flag_groups = parse_args(sys.argv[1:])
+    jobs = create_jobs(find_script(args.script), parse_grid(flag_groups), args.out)
+    pending_jobs = [job for job in jobs if not job.is_finished()]
     try:
-        failed_count = run_sweep(*parse_args())
+        failed_count = run_jobs(pending_jobs, args)
     except KeyboardInterrupt:
         print("interrupted; the same command resumes the sweep", file=sys.stderr)
         sys.exit(130)
-    except ValueError as error:
-        sys.exit(" ".join(str(error).split()))
-    except SyntaxError as error:
-        sys.exit(f"{error.filename} must be valid Python; fix it ({error})")
-    except OSError as error:
-        sys.exit(f"the script must be readable and --out writable; check them ({error})")
+    finished_count = len(pending_jobs) - failed_count
+    skipped_count = len(jobs) - len(pending_jobs)
+    counts = f"{finished_count} finished, {skipped_count} skipped, {failed_count} failed"
+    print(f"{counts}, in {args.out}")
     if failed_count:
         sys.exit(1)
 

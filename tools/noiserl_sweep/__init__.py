@@ -1,1 +1,1 @@
-"""The modules of sweep.py. They form a package so that one import works installed or not."""
+"""The modules of sweep.py."""
