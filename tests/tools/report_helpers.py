@@ -5,61 +5,50 @@ import json
 from pathlib import Path
 from unittest import mock
 
+import matplotlib
 from helpers import run_main
+from noiserl_report.style import RC_PARAMS
 
 
-def write_rows(directory, rows):
-    text = "".join(json.dumps(row) + "\n" for row in rows)
-    (directory / "metrics.jsonl").write_text(text)
-
-
-def write_fake_run(name, score, *, solved_episode=None, evaluation=None, config=None, **flags):
-    """Write three episodes, which end at steps 10, 20 and 30, and one evaluation."""
+def write_run(name, rows, solved_episode=None, config=None, **flags):
+    """Write a finished run. Its rows are a list, or a dictionary of eval/return by step."""
+    if isinstance(rows, dict):
+        rows = [{"global_step": step, "eval/return": value} for step, value in rows.items()]
     directory = Path("grid", name)
     directory.mkdir(parents=True)
-    args = {"env": "Env-v0", "seed": 1, "total_timesteps": 30, "eval_episodes": 1} | flags
-    defaults = {"format": 2, "script": "td3", "args": args, "versions": {"noiserl": "0.7.0"}}
-    (directory / "config.json").write_text(json.dumps(defaults | (config or {})))
-    episode = {"charts/episodic_return": score, "charts/episodic_length": 10}
-    rows = [{"global_step": step} | episode for step in (10, 20, 30)]
-    rows.append({"global_step": 30, "eval/return": score} | (evaluation or {}))
-    write_rows(directory, rows)
-    summary = {"solved_episode": solved_episode, "wall_seconds": 2.0, "global_step": 30}
+    args = {"env": "Env-v0", "seed": 1, "total_timesteps": 30} | flags
+    config = {"format": 3, "script": "td3", "args": args} | (config or {})
+    summary = rows[-1] | {"solved_episode": solved_episode, "wall_seconds": 2.0}
+    (directory / "config.json").write_text(json.dumps(config))
+    (directory / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (directory / "summary.json").write_text(json.dumps(summary))
     return directory
 
 
-def write_fake_group(scores, **flags):
-    """Write a run for each score. Seed 0 is unsolved, and seed n is solved in episode n."""
+def make_episodes(returns, metrics=None):
+    """Episode n ends at step 10 n."""
+    row = {"charts/episodic_length": 10} | (metrics or {})
+    return [
+        row | {"global_step": 10 * number, "charts/episodic_return": value}
+        for number, value in enumerate(returns, start=1)
+    ]
+
+
+def write_group(scores, **flags):
     for seed, score in enumerate(scores):
-        name = "-".join(map(str, [*flags.values(), seed]))
-        write_fake_run(name, score, seed=seed, solved_episode=seed or None, **flags)
-
-
-def write_evaluations(name, values_by_step, key="eval/return", **flags):
-    directory = write_fake_run(name, 0, **flags)
-    rows = [{"global_step": step, key: value} for step, value in values_by_step.items()]
-    write_rows(directory, rows)
-    return directory
-
-
-def write_linear_run(name, offset, **flags):
-    """Episode n of 150 ends at step n with return n + offset. The bias is 9, then 1, + offset."""
-    rows = []
-    for step in range(1, 151):
-        episode = {"charts/episodic_return": step + offset, "charts/episodic_length": 1}
-        rows.append({"global_step": step} | episode)
-    rows.append({"global_step": 149, "eval/bias": 9 + offset, "eval/q_predicted": 0})
-    rows.append({"global_step": 150, "eval/bias": 1 + offset, "eval/q_predicted": 0})
-    write_rows(write_fake_run(name, 0, **flags), rows)
+        write_run("-".join(map(str, [*flags.values(), seed])), {30: score}, seed=seed, **flags)
 
 
 def plan_figures(*argv):
-    """Report without drawing. Return each figure's factory, by the end of its file name."""
-    with mock.patch("report.save_figures") as save_figures:
-        run_main("report", *(argv or ["grid"]))
-    factories = save_figures.call_args.args[0]
-    return {path.name.removeprefix("report-"): factory for path, factory in factories.items()}
+    """Report without drawing. Return each figure's factory, by the stem of its file name."""
+    with mock.patch("noiserl_report.figures.render_figures", return_value={}) as render_figures:
+        run_main("report", *argv)
+    return render_figures.call_args.args[0]
+
+
+def create_figure(name, *options):
+    with matplotlib.rc_context(RC_PARAMS):
+        return plan_figures("grid", *options)[f"report-{name}"]()
 
 
 def read_report(directory="grid"):
@@ -71,8 +60,3 @@ def read_report(directory="grid"):
 def run_report(*options):
     plan_figures("grid", *options)
     return read_report()
-
-
-def get_labels(*options):
-    _, rows = run_report(*options)
-    return [row["setting"] for row in rows]

@@ -1,6 +1,6 @@
 """Load a tree of run directories. A run that cannot be read becomes a warning."""
 
-import itertools
+import functools
 import os
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -8,128 +8,127 @@ from pathlib import Path
 
 import joblib
 import numpy as np
+import pydantic_core
+from noiserl_report import curves
+from noiserl_report.runs import MAX_MAGNITUDE, Config, Run, Study, Summary
 
-from noiserl_report.metrics import Log, compute_quantiles, create_curves, read_log, round_for_plot
-from noiserl_report.runs import Config, Run, Study, Summary, describe_error
-
-# For each of g_learning's own envs: the array of policy.npz to draw, and the shape of the grid.
-STATE_GRIDS = {"gridworld": ("value", (8, 8)), "cliff": ("visits", (4, 12))}
-SWEEP_LOG_SUFFIX = ".sweep.log"
+CLIFF_SHAPE = (4, 12)
+# For each of compare_tabular's envs: the array of policy.npz to draw, and the shape of the grid.
+STATE_GRIDS = {"gridworld": ("value", (8, 8)), "cliff": ("visits", CLIFF_SHAPE)}
+WORKER_COUNT = min(8, joblib.cpu_count())
 
 
-def load_state_grid(directory: Path, env: str) -> list[list[float]]:
+def read_rows(path: Path, warnings: list[str]) -> list[curves.Row]:
+    rows = []
+    corrupt_row_count = 0
+    for line in path.read_bytes().splitlines(keepends=True) if path.exists() else []:
+        try:
+            row = pydantic_core.from_json(line)  # It is several times as fast as json.loads.
+            row["global_step"] = int(row["global_step"])
+            rows.append(row)
+        except (ValueError, TypeError, KeyError):
+            corrupt_row_count += line.endswith(b"\n")  # Otherwise it is still being written.
+    if corrupt_row_count:
+        warnings.append(f"{corrupt_row_count} corrupt rows of metrics.jsonl are excluded")
+    return rows
+
+
+def drop_invalid_values(rows: list[curves.Row], key: str, warnings: list[str]) -> None:
+    """A user's own metric may be NaN or text, which must not exclude the whole run."""
+    invalid_count = 0
+    for row in rows:
+        value = row.get(key)
+        is_number = isinstance(value, int | float) and abs(value) <= MAX_MAGNITUDE
+        if value is not None and not is_number:
+            del row[key]
+            invalid_count += 1
+    if invalid_count:
+        warnings.append(f"{invalid_count} values of {key} are not finite numbers, so are excluded")
+
+
+def read_state_grid(path: Path, env: str, warnings: list[str]) -> list[list[float]] | None:
     """Average an array of policy.npz over the runs in it, and sum it over the actions."""
     name, shape = STATE_GRIDS[env]
-    with np.load(directory / "policy.npz") as policy:
-        array = policy[name].mean(axis=-2)  # [actions, states] or [states]
-    grid = array.reshape(-1, *shape).sum(axis=0)
-    return [round_for_plot(row) for row in np.asarray_chkfinite(grid)]
-
-
-def get_solved_step(summary: Summary | None, log: Log) -> int | None:
-    if not (summary and summary.solved_episode and log.episode_steps.size):
+    try:
+        with np.load(path) as policy:
+            grid = policy[name].mean(axis=-2).reshape(-1, *shape).sum(axis=0)
+        return [curves.round_for_plot(row) for row in np.asarray_chkfinite(grid)]
+    except Exception as error:
+        warnings.append(f"policy.npz is unreadable, so not drawn\n({error})")
         return None
-    return int(log.episode_steps[: summary.solved_episode][-1])
 
 
-def get_source_digest(directory: Path) -> str | None:
-    """Return the hash of the script's content, after which sweep.py names a run's parent."""
-    match = re.search(r"_([0-9a-f]{12})$", directory.parent.name)
-    return match[1] if match else None
-
-
-def read_summary(directory: Path) -> Summary | None:
-    path = directory / "summary.json"
-    return Summary.model_validate_json(path.read_bytes()) if path.exists() else None
-
-
-def read_run(directory: Path, root: Path) -> tuple[Run, list[str]]:
-    """Return a run and the warnings about it."""
-    config = Config.model_validate_json((directory / "config.json").read_bytes())
-    summary = read_summary(directory)
-    log = read_log(directory / "metrics.jsonl")
-    last_step = log.last_step
-    # Otherwise an earlier evaluation would pass for the final one.
-    is_evaluated = getattr(config.args, "eval_episodes", None) != 0
-    if summary and is_evaluated and last_step < summary.global_step:
-        raise ValueError(f"metrics.jsonl ends at step {last_step} of {summary.global_step}")
-    episode_returns = log.episode_metrics["charts/episodic_return"]
-    second_half_returns = episode_returns[log.episode_steps > last_step / 2]
-    learning_starts = config.get_flag("learning_starts", default=0)
-    run = Run(
-        directory=directory.relative_to(root),
-        source_digest=get_source_digest(directory),
+def read_run(directory: Path, name: str, metrics: list[str], warnings: list[str]) -> Run | None:
+    config_text = (directory / "config.json").read_bytes()
+    if b'"script"' not in config_text and not (directory / "metrics.jsonl").exists():
+        return None  # another program's config.json
+    config = Config.model_validate_json(config_text)
+    flags = config.args.model_dump()
+    rows = read_rows(directory / "metrics.jsonl", warnings)
+    for key in metrics:
+        drop_invalid_values(rows, key, warnings)
+        drop_invalid_values(rows, f"{key}_std", warnings)
+    last_step = rows[-1]["global_step"] if rows else 0
+    episodes = [row for row in rows if "charts/episodic_length" in row]
+    summary = solved_step = state_grid = None
+    if (directory / "summary.json").exists():
+        summary = Summary.model_validate_json((directory / "summary.json").read_bytes())
+        # Otherwise an earlier evaluation would pass for the final one.
+        if flags.get("eval_episodes") != 0 and last_step < summary.global_step:
+            raise ValueError(f"metrics.jsonl ends at step {last_step} of {summary.global_step}")
+        if summary.solved_episode and episodes:
+            solved_step = episodes[: summary.solved_episode][-1]["global_step"]
+        if flags["env"] in STATE_GRIDS:
+            state_grid = read_state_grid(directory / "policy.npz", flags["env"], warnings)
+    else:
+        warnings.append(f"unfinished, at step {last_step:,} of {config.args.total_timesteps:,}")
+    second_half = [row for row in episodes if row["global_step"] > last_step / 2]
+    second_half_returns = curves.get_values(second_half, curves.TRAINING_RETURN)
+    # sweep.py names a run's parent directory after the hash of the script.
+    source_match = re.search(r"_([0-9a-f]{12})$", directory.parent.name)
+    return Run(
+        directory=name,
+        source_digest=source_match[1] if source_match else None,
         config=config,
         summary=summary,
         last_step=last_step,
-        solved_step=get_solved_step(summary, log),
-        curves=create_curves(log, learning_starts),
-        sample_count=max(1, config.get_flag("runs", default=1)),
+        solved_step=solved_step,
+        curves=curves.create_curves(rows, flags.get("learning_starts", 0), metrics) if rows else {},
+        sample_count=flags.get("runs") or 1,
         second_half_episode_count=len(second_half_returns),
-        second_half_returns=compute_quantiles(second_half_returns),
-        state_grid=None,
+        second_half_returns=curves.compute_quantiles(second_half_returns),
+        state_grid=state_grid,
     )
-    warnings = []
-    if not summary:
-        warnings.append(f"unfinished, at step {last_step:,} of {config.args.total_timesteps:,}")
-    elif summary.wall_seconds is None:
-        warnings.append("summary.json has no wall_seconds")
-    if log.corrupt_row_count:
-        warnings.append(f"{log.corrupt_row_count} corrupt rows of metrics.jsonl are excluded")
-    return run, warnings
 
 
-def is_run_directory(directory: Path) -> bool:
-    """Tell a run from a directory with some other program's config.json."""
-    if os.path.lexists(directory / "metrics.jsonl") or os.path.lexists(directory / ".lock"):
-        return True
-    return b'"script"' in (directory / "config.json").read_bytes()
-
-
-def load_run(directory: Path, root: Path) -> tuple[Run | None, list[str]]:
-    """Like read_run, but any fault in the files becomes a warning."""
+def load_path(path: Path, root: Path, metrics: list[str]) -> tuple[Run | None, list[str]]:
+    """Return the run in a directory and its warnings, or the warning about a .sweep.log."""
+    name = os.fsencode(path.relative_to(root)).decode(errors="replace")
+    run = None
+    warnings: list[str] = []
     try:
-        if not is_run_directory(directory):
-            return None, []
-        run, warnings = read_run(directory, root)
+        if path.is_dir():
+            run = read_run(path, name, metrics, warnings)
+        elif not Path(str(path).removesuffix(".sweep.log"), "summary.json").exists():
+            last_line = path.read_text(errors="replace").strip().rpartition("\n")[2]
+            warnings.append(f"failed or still running\n(its last line is: {last_line})")
     except Exception as error:
-        return None, [f"unreadable, so excluded ({describe_error(error)})"]
-    if run.env in STATE_GRIDS and run.summary:
-        try:
-            run.state_grid = load_state_grid(directory, run.env)
-        except Exception as error:
-            warnings.append(f"policy.npz is unreadable, so not drawn ({describe_error(error)})")
-    return run, warnings
+        warnings = [f"unreadable, so excluded\n({type(error).__name__}: {error!s:.200})"]
+    return run, [f"{name}: {warning}" for warning in warnings]
 
 
-def describe_sweep_log(path: Path) -> str:
-    try:
-        lines = path.read_text(errors="replace").strip().splitlines()
-    except OSError as error:
-        return f"unreadable ({describe_error(error)})"
-    return f"failed or still running; its last line is: {lines[-1] if lines else 'no output'}"
-
-
-def load_runs(root: Path) -> Study:
-    directories = []
-    warnings: list[tuple[Path, str]] = []
-
-    def record_error(error: OSError) -> None:
-        warnings.append((Path(error.filename), f"unreadable, so excluded ({error.strerror})"))
-
-    for parent, _, filenames in os.walk(root, onerror=record_error):
-        if "config.json" in filenames or "metrics.jsonl" in filenames:
-            directories.append(Path(parent))
-        for name in filenames:
-            run_name = name.removesuffix(SWEEP_LOG_SUFFIX)
-            if run_name != name and not os.path.exists(Path(parent, run_name, "summary.json")):
-                warnings.append((Path(parent, name), describe_sweep_log(Path(parent, name))))
-    directories.sort()
-    with ProcessPoolExecutor(max_workers=min(8, joblib.cpu_count())) as pool:
-        results = list(pool.map(load_run, directories, itertools.repeat(root), chunksize=8))
-    for directory, (_, messages) in zip(directories, results, strict=True):
-        warnings += [(directory, message) for message in messages]
+def load_runs(root: Path, metrics: list[str]) -> Study:
+    paths: list[Path] = []
+    # A directory that cannot be listed is loaded too, so that it becomes a warning.
+    tree = os.walk(root, onerror=lambda error: paths.append(Path(error.filename)))
+    for parent, _, names in tree:
+        if "config.json" in names or "metrics.jsonl" in names:
+            paths.append(Path(parent))
+        paths += [Path(parent, name) for name in names if name.endswith(".sweep.log")]
+    load = functools.partial(load_path, root=root, metrics=metrics)
+    with ProcessPoolExecutor(WORKER_COUNT) as pool:
+        results = list(pool.map(load, sorted(paths), chunksize=8))
     return Study(
         runs=[run for run, _ in results if run],
-        warnings=[f"{path.relative_to(root)}: {message}" for path, message in sorted(warnings)],
+        warnings=[warning for _, warnings in results for warning in warnings],
     )

@@ -1,16 +1,12 @@
-"""The rows of report.csv: one for each group."""
+"""The table of report.csv, with a row for each group."""
 
-import csv
-import io
 import math
-from typing import Any
 
-import numpy as np
+import pandas as pd
+import scipy.stats
+from noiserl_report.estimates import estimate_means, get_final_points, select_score_metric
 
-from noiserl_report.estimates import compute_median_interval, estimate_mean
-from noiserl_report.groups import Group
-
-# The column of each in report.csv is named by what follows the slash.
+# Each metric's column is named by what follows the slash.
 SECONDARY_METRICS = {
     "run/training_return": "Last 100 training episodes",
     "eval/bias": "Final bias",
@@ -20,7 +16,10 @@ SECONDARY_METRICS = {
     "run/last_evaluations": "Last 3 evaluations",
 }
 
-TableRow = dict[str, Any]
+
+def get_column_name(key: str) -> str:
+    """The prefix keeps a --metric such as "score" from replacing another column."""
+    return key.partition("/")[2] if key in SECONDARY_METRICS else f"final_{key}"
 
 
 def format_number(value: float) -> str:
@@ -31,72 +30,53 @@ def format_number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"
 
 
-def compute_median(values: list[float]) -> float:
-    return float(np.median(values)) if values else math.nan
+def format_seed_score(run: pd.Series, key: str) -> str:
+    score = format_number(run["curves"][key].values[-1]) if key in run["curves"] else "none"
+    return f"{run['seed']}:{score}{'' if run['finished'] else '*'}"
 
 
-def format_seed_scores(group: Group, key: str) -> str:
-    entries = []
-    for run in group.runs:
-        score = format_number(run.curves[key].values[-1]) if key in run.curves else "none"
-        suffix = "" if run.summary else "*"
-        entries.append(f"{run.seed}:{score}{suffix}")
-    return " ".join(entries)
-
-
-def estimate_final_value(group: Group, key: str) -> tuple[float, float]:
-    """Return the mean and the margin of its 95% interval."""
-    estimate = estimate_mean(group.reported_runs, key)
-    if estimate is None:
-        return math.nan, math.nan
-    return float(estimate.mean), float(estimate.margin)
-
-
-def summarize_group(group: Group, key: str) -> TableRow:
-    summaries = [run.summary for run in group.runs if run.summary]
-    solved_steps = [run.solved_step for run in group.runs if run.solved_step]
-    solved_episodes = [summary.solved_episode for summary in summaries if summary.solved_episode]
-    wall_seconds = [summary.wall_seconds for summary in summaries]
+def summarize_env(runs: pd.DataFrame, metrics: list[str]) -> pd.DataFrame:
+    """Return the rows of one env, indexed by label."""
+    key = select_score_metric(runs)
+    score = estimate_means(get_final_points(runs, key))
+    groups = runs.groupby("label", sort=False)
+    results = runs.reindex(columns=["solved_step", "solved_episode", "wall_seconds"]).astype(float)
+    is_solved = results["solved_step"].notna()
     # Dropping the unsolved runs would make a group look faster the more often it fails.
-    unsolved_count = len(summaries) - len(solved_steps) if solved_steps else 0
-    censored_values = [math.inf] * unsolved_count
-    episodes_low, episodes_high = compute_median_interval([*solved_episodes, *censored_values])
-    score, score_margin = estimate_final_value(group, key)
-    row = {
-        "env": group.env,
-        "setting": group.label,
-        "runs": len(group.runs),
-        "finished": len(summaries),
+    is_censored = runs["finished"] & ~is_solved & is_solved.groupby(runs["label"]).transform("any")
+    results.loc[is_censored, ["solved_step", "solved_episode"]] = math.inf
+    medians = results.groupby(runs["label"]).median()
+    # An env without a solved run may have no threshold.
+    is_measured = runs["tracks_solved"] & is_solved.any()
+    seed_scores = runs.apply(format_seed_score, key=key, axis="columns")
+    columns = {
+        "env": groups["env"].first(),
+        "setting": groups["label"].first(),
+        "runs": groups.size(),
+        "finished": groups["finished"].sum(),
         "metric": key,
-        "score": score,
-        "margin_95": score_margin,
-        "share_solved": len(solved_steps) / len(group.runs),
-        "steps_to_solve": compute_median([*solved_steps, *censored_values]),
-        "episodes_to_solve": compute_median([*solved_episodes, *censored_values]),
-        "wall_seconds": compute_median([value for value in wall_seconds if value is not None]),
-        "each_seed": format_seed_scores(group, key),
-        "episodes_low_95": episodes_low,
-        "episodes_high_95": episodes_high,
+        "score": score["mean"],
+        "margin_95": score["margin"],
+        "share_solved": is_solved[is_measured].groupby(runs["label"]).mean(),
+        "steps_to_solve": medians["solved_step"],
+        "episodes_to_solve": medians["solved_episode"],
+        "wall_seconds": medians["wall_seconds"],
+        "each_seed": seed_scores.groupby(runs["label"]).agg(" ".join),
+        "episodes_low_95": math.nan,
+        "episodes_high_95": math.nan,
     }
-    for metric in SECONDARY_METRICS:
-        column = metric.split("/")[1]
-        mean, margin = estimate_final_value(group, metric)
-        row[column] = mean
-        row[f"{column}_margin_95"] = margin
-    return row
+    table = pd.DataFrame(columns, index=runs["label"].unique())
+    for label, episodes in results["solved_episode"].dropna().groupby(runs["label"]):
+        interval = scipy.stats.quantile_test(episodes, p=0.5).confidence_interval(0.95)
+        table.loc[label, ["episodes_low_95", "episodes_high_95"]] = list(interval)
+    for metric in [*SECONDARY_METRICS, *metrics]:
+        estimates = estimate_means(get_final_points(runs, metric))
+        table[get_column_name(metric)] = estimates["mean"]
+        table[f"{get_column_name(metric)}_margin_95"] = estimates["margin"]
+    return table
 
 
-def format_csv_cell(value: Any) -> Any:
-    if not isinstance(value, str):
-        return "" if math.isnan(value) else value
-    is_spreadsheet_formula = value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_spreadsheet_formula else value
-
-
-def format_csv(rows: list[TableRow]) -> str:
-    output = io.StringIO()
-    writer = csv.writer(output)
-    writer.writerows(rows[:1])  # The keys of a row are the header.
-    for row in rows:
-        writer.writerow(format_csv_cell(value) for value in row.values())
-    return output.getvalue()
+def format_csv(table: pd.DataFrame) -> str:
+    """An apostrophe keeps a spreadsheet from evaluating a user's text as a formula."""
+    table = table.replace(r"^(\s*[=+\-@])", r"'\1", regex=True)
+    return table.to_csv(index=False, lineterminator="\r\n")
