@@ -1,0 +1,1 @@
+"""The learners and the envs of compare_tabular.py."""
