@@ -5,7 +5,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import get_exit_message, run_main
+from helpers import build_argv, get_exit_message, read_metrics, run_main, train
+from noiserl_sweep.sources import find_script, follow_imports
 from sweep_helpers import STUB_ARGV, copy_stub_script, read_logs, start_sweep, wait_until
 
 
@@ -66,6 +67,12 @@ def test_sweep_reruns_after_an_edit_to_a_file_that_the_run_uses(run_sweep):
     assert run_sweep(*argv) == "0 finished, 1 skipped"
 
 
+def test_source_of_compare_tabular_includes_its_modules_and_g_learning():
+    script = find_script("compare_tabular")
+    filenames = {path.name for path in follow_imports([script], script.parent)}
+    assert {"compare_tabular.py", "g_learning.py", "learners.py"} <= filenames
+
+
 def test_run_does_not_start_after_an_edit_during_the_sweep(capsys):
     with pytest.raises(SystemExit, match="1"):
         run_main("sweep", *STUB_ARGV, "--seeds=2", "--jobs=1", "--edit")
@@ -114,6 +121,19 @@ def test_interrupted_sweep_leaves_no_process(signal_number):
         process_ids = re.findall(r"started (\d+)", read_logs())
         assert [Path("/proc", name).exists() for name in process_ids] == [False, False]
         assert len(list(Path().rglob("*.sweep.log"))) == 2
+
+
+def test_interrupted_run_resumes(run_sweep):
+    flags = {"total_timesteps": 1000, "eval_every": 100, "train_frequency": 2}
+    argv = ["dqn", "--out=grid", *build_argv("dqn", run_dir=None, **flags)]
+    with start_sweep(*argv):
+        wait_until(lambda: any(Path().rglob("checkpoint.pt")))
+    (path,) = Path().rglob("metrics.jsonl")
+    first_row = path.read_text().splitlines()[0]  # Its wall_seconds would change in a restart.
+    assert run_sweep(*argv) == "1 finished, 0 skipped"
+    assert path.read_text().startswith(first_row)
+    train("dqn", **flags)
+    assert read_metrics(path.parent) == read_metrics("run")
 
 
 def test_repeated_sweep_waits_for_the_run_of_a_killed_sweep():
