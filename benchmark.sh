@@ -9,7 +9,6 @@ mujoco          TD3's defaults on three MuJoCo envs
 paper-settings  the TD3 paper's settings on HalfCheetah-v5
 extensions      TD3's defaults on HalfCheetah-v5, without each extension in turn
 hopper-noise    TD3 on Hopper with exploration noise 0.02, 0.1, 0.2 and 0.3
-walker          TD3 on Walker2D, until solved or for two million steps
 noise-kinds     Gaussian, Ornstein-Uhlenbeck and parameter noise
 action-count    overestimation of DQN and Double DQN with 2, 8 and 32 actions
 overestimation  DDPG against TD3, and TD3 without each of its three changes
@@ -30,6 +29,8 @@ $STUDIES
 
 NO_EXTENSIONS=(--no-normalize --no-layer-norm --no-actor-norm --no-anneal-lr --saturation-cost 0)
 PAPER_VALUES=(--learning-rate 1e-3 --tau 0.005 --noise gaussian --expl-noise 0.1)
+PAPER_HILL_CLIMBING=(--noise-factor 2 --noise-max 2 --noise-scale 0.01 --reevaluate-after 0
+  --no-single-feature --no-normalize-weights --no-escape-plateaus)
 
 # In a study, `study` names the directory of the next sweeps and report.
 
@@ -61,13 +62,6 @@ study_extensions() {
 study_hopper_noise() {
   run_sweep 5 500000 td3 --env HopperBulletEnv-v0 --expl-noise 0.02
   run_sweep 3 500000 td3 --env HopperBulletEnv-v0 --expl-noise 0.1 0.2 0.3
-  write_report
-}
-
-study_walker() {
-  # The noise decays, since the solved criterion counts training episodes.
-  run_sweep 2 2000000 td3 --env Walker2DBulletEnv-v0 --first-noise 0.2 --expl-noise 0.05 \
-    --stop-when-solved --eval-every 50000
   write_report
 }
 
@@ -109,25 +103,27 @@ study_cartpole() {
   local shared_flags=(--env CartPole-v0 CartPole-v1 --stop-when-solved)
   run_sweep 10 200000 dqn "${shared_flags[@]}"
   run_sweep 10 200000 double_dqn "${shared_flags[@]}"
-  run_sweep 100 500000 hill_climbing "${shared_flags[@]}" --noise-factor 8
-  # These factors get fewer seeds, since an unsolved run takes ten times as long as a solved one.
-  run_sweep 30 500000 hill_climbing "${shared_flags[@]}" --noise-factor 1 2
+  run_sweep 100 500000 hill_climbing "${shared_flags[@]}"
+  # These rules get fewer seeds, since an unsolved run takes ten times as long as a solved one.
+  run_sweep 30 500000 hill_climbing "${shared_flags[@]}" "${PAPER_HILL_CLIMBING[@]}" \
+    --exp-name "hill_climbing with the paper's rule"
+  run_sweep 10 500000 hill_climbing "${shared_flags[@]}" --noise-factor 1
   write_report
 }
 
 study_gridworld() {
   study=gridworld/learners
-  run_sweep 1 250000 g_learning --runs 100 --learner g q double-q psi consistent q-rho
+  run_sweep 1 250000 compare_tabular --runs 100 --learner g q double-q psi consistent q-rho
   write_report
 
   study=gridworld/k
-  run_sweep 1 250000 g_learning --runs 100 --k 1e-6 1e-5 1e-4 1e-3 auto
+  run_sweep 1 250000 compare_tabular --runs 100 --k 1e-6 1e-5 1e-4 1e-3 auto
   write_report
 }
 
 study_cliff() {
-  run_sweep 1 250000 g_learning --env cliff --runs 100 --learner q expected-sarsa
-  run_sweep 1 250000 g_learning --env cliff --runs 100 --k 1e-6 1e-5 1e-4
+  run_sweep 1 250000 compare_tabular --env cliff --runs 100 --learner q expected-sarsa
+  run_sweep 1 250000 compare_tabular --env cliff --runs 100 --k 1e-6 1e-5 1e-4
   write_report
 }
 
@@ -144,7 +140,7 @@ run_sweep() {
     seed_count=1
     total_timesteps=300
   fi
-  if $compile && [[ $script != hill_climbing && $script != g_learning ]]; then
+  if $compile && [[ $script =~ ^(td3|ddpg|dqn|double_dqn)$ ]]; then
     set -- "$@" --compile
   fi
   local sweep_status=0

@@ -204,9 +204,9 @@ def run_training_loop(agent: Agent, env: gym.Env, eval_env: gym.Env | None, run:
 def train(args: Args, env_fn: EnvFactory | None = None) -> dict[str, np.ndarray]:
     """Train on args.env or on env_fn(), and return the arrays of policy.npz."""
     with seed_generators(args.seed), contextlib.ExitStack() as stack:
+        env = stack.enter_context(make_env(args, env_fn))
         with seed_generators(args.seed):  # a constructor that draws numbers builds the same env
             eval_env = stack.enter_context(make_env(args, env_fn)) if args.eval_episodes else None
-        env = stack.enter_context(make_env(args, env_fn))
         if eval_env and eval_env.unwrapped is env.unwrapped:
             raise UsageError("env_fn must return a new env on each call, or set eval_episodes=0")
         prior = load_prior(args.prior, shape=(env.observation_space.n, env.action_space.n))
