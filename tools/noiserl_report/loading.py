@@ -113,7 +113,8 @@ def load_path(path: Path, root: Path, metrics: list[str]) -> tuple[Run | None, l
             last_line = path.read_text(errors="replace").strip().rpartition("\n")[2]
             warnings.append(f"failed or still running\n(its last line is: {last_line})")
     except Exception as error:
-        warnings = [f"unreadable, so excluded\n({type(error).__name__}: {error!s:.200})"]
+        cause = str(error).partition(" [type=")[0]  # pydantic appends its input and a link.
+        warnings = [f"unreadable, so excluded\n({cause})"]
     return run, [f"{name}: {warning}" for warning in warnings]
 
 

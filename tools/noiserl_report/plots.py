@@ -127,7 +127,9 @@ def plot_return_histogram(runs: pd.DataFrame, style: Style) -> Figure:
     weights = runs["second_half_episode_count"] / runs["second_half_returns"].map(len)
     returns = runs[["label"]].assign(value=runs["second_half_returns"], weight=weights)
     returns = returns.explode("value", ignore_index=True).astype({"value": float})
-    edges = np.histogram_bin_edges(returns["value"], bins=30).tolist()
+    low, high = returns["value"].agg(["min", "max"])
+    padding = 0.1 * (abs(low) or 1) if low == high else 0
+    edges = np.linspace(low - padding, high + padding, num=31).tolist()
     figure, panels = style.create_panels(runs["label"].nunique(), height=1.0)
     for axes, (label, data) in zip(panels, returns.groupby("label", sort=False), strict=True):
         options = {"element": "step", "color": style.get_line(label)["color"], "alpha": 1, "lw": 0}

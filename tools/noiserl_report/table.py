@@ -67,8 +67,9 @@ def summarize_env(runs: pd.DataFrame, metrics: list[str]) -> pd.DataFrame:
     }
     table = pd.DataFrame(columns, index=runs["label"].unique())
     for label, episodes in results["solved_episode"].dropna().groupby(runs["label"]):
-        interval = scipy.stats.quantile_test(episodes, p=0.5).confidence_interval(0.95)
-        table.loc[label, ["episodes_low_95", "episodes_high_95"]] = list(interval)
+        if len(episodes) >= 6:  # The range of five covers the median with probability 94%.
+            interval = scipy.stats.quantile_test(episodes, p=0.5).confidence_interval(0.95)
+            table.loc[label, ["episodes_low_95", "episodes_high_95"]] = list(interval)
     for metric in [*SECONDARY_METRICS, *metrics]:
         estimates = estimate_means(get_final_points(runs, metric))
         table[get_column_name(metric)] = estimates["mean"]
