@@ -110,7 +110,7 @@ def plot_curves(runs: pd.DataFrame, keys: list[str], style: Style) -> Figure:
         sentences += draw_curves(axes, panel_runs, key, style)
         position = axes.get_subplotspec()
         axes.set_xlabel("Steps" if position and position.is_last_row() else "")
-        axes.set_ylabel(wrap_text(axis, width=1.4))
+        axes.set_ylabel(wrap_text(axis, width=1.7))
         axes.set_title("" if has_one_env else format_env(env, width=1.9))
         if key in ("eval/q_predicted", "eval/q_true") or keys == ["eval/bias"]:
             value_axes.append(axes)
