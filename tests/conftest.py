@@ -1,7 +1,9 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
@@ -13,3 +15,16 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def isolate_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def traced_graphs(monkeypatch):
+    """Record each graph that torch traces, and run it without generating code."""
+    graphs = []
+
+    def record_graph(graph, inputs, options):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=record_graph))
+    return graphs

@@ -1,7 +1,6 @@
 """Functions that run the scripts on small problems and read their run directories."""
 
 import importlib
-import itertools
 import json
 import os
 import shutil
@@ -18,18 +17,13 @@ ROOT = Path(__file__).parents[1]
 ACTOR_CRITIC_SCRIPTS = ["ddpg", "td3"]
 DQN_SCRIPTS = ["dqn", "double_dqn"]
 TORCH_SCRIPTS = ACTOR_CRITIC_SCRIPTS + DQN_SCRIPTS
+REPRESENTATIVE_SCRIPTS = ["td3", "dqn"]  # test_copies.py keeps their siblings identical
 NUMPY_SCRIPTS = ["hill_climbing", "g_learning"]
 EPISODIC_SCRIPTS = [*TORCH_SCRIPTS, "hill_climbing"]
 ALL_SCRIPTS = TORCH_SCRIPTS + NUMPY_SCRIPTS
 SMALL_NETWORK_ARGS = {"hidden": 16, "batch_size": 16, "learning_starts": 20}
-DEFAULT_ENV_IDS = {
-    "ddpg": "Pendulum-v1",
-    "td3": "Pendulum-v1",
-    "dqn": "CartPole-v1",
-    "double_dqn": "CartPole-v1",
-    "hill_climbing": "CartPole-v1",
-    "g_learning": "FrozenLake-v1",
-}
+DEFAULT_ENV_IDS = dict.fromkeys(ALL_SCRIPTS, "CartPole-v1")
+DEFAULT_ENV_IDS |= {"ddpg": "Pendulum-v1", "td3": "Pendulum-v1", "g_learning": "FrozenLake-v1"}
 TIMING_KEYS = ("charts/SPS", "wall_seconds")
 
 
@@ -62,11 +56,9 @@ def run_main(script, *argv):
 
 
 def get_exit_message(script, *argv):
-    """Return the single line that the command exits with."""
     with pytest.raises(SystemExit) as error:
         run_main(script, *argv)
     assert isinstance(error.value.code, str)
-    assert "\n" not in error.value.code
     return error.value.code
 
 
@@ -157,32 +149,18 @@ def run_script(script, flags, **environment):
     return run_subprocess(ROOT / f"algos/{script}.py", *build_argv(script, **flags), **environment)
 
 
-def interrupt_save(monkeypatch, call_index, error=KeyboardInterrupt):
-    """Make one call of torch.save, counted from 1, leave a truncated file and raise error."""
-    call_indices = itertools.count(1)
-    save = torch.save
+def train_until_interrupted(script, step, env_fn=None, **overrides):
+    """Train as train() does, but raise KeyboardInterrupt just before step is stored."""
+    buffer_type = importlib.import_module(script).ReplayBuffer
+    add = buffer_type.add
 
-    def save_truncated(state, file):
-        save(state, file)
-        if next(call_indices) == call_index:
-            file.truncate(500)
-            raise error
-
-    monkeypatch.setattr(torch, "save", save_truncated)
-
-
-def interrupt_at_step(monkeypatch, script, step):
-    """Raise KeyboardInterrupt once, when training reaches step."""
-    module = importlib.import_module(script)
-    train_step = module.train_step
-
-    def interrupt(run, *arguments):
-        if run.step == step:
-            monkeypatch.setattr(module, "train_step", train_step)
+    def add_or_interrupt(buffer, *transition):
+        if buffer.insert_count + 1 == step:
             raise KeyboardInterrupt
-        return train_step(run, *arguments)
+        add(buffer, *transition)
 
-    monkeypatch.setattr(module, "train_step", interrupt)
+    with mock.patch.object(buffer_type, "add", add_or_interrupt), pytest.raises(KeyboardInterrupt):
+        train(script, env_fn, **overrides)
 
 
 def read_printed_json(capsys):

@@ -24,7 +24,6 @@ class StubEnv(gym.Env):
     terminate_at: int | None = None
     truncate_at: int | None = None
     recorded_actions: list = field(default_factory=list)
-    skip_validation_step: bool = True  # leaves the step of make_env's check out of the record
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -33,9 +32,6 @@ class StubEnv(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        if self.skip_validation_step:
-            self.skip_validation_step = False
-            return self.observation_function(0), 0.0, False, False, {}
         assert self.t not in (self.terminate_at, self.truncate_at), "stepped after the episode"
         self.recorded_actions.append(np.copy(action))
         self.t += 1
@@ -54,7 +50,6 @@ def make_stub_env(script, **overrides):
     if script == "g_learning":
         options["observation_space"] = Discrete(1)
         options["observation_function"] = lambda t: 0
-        options["skip_validation_step"] = False
     return StubEnv(**options | overrides)
 
 

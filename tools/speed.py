@@ -201,18 +201,16 @@ def print_fixed_costs(args: argparse.Namespace, stack: contextlib.ExitStack) -> 
     directory = stack.enter_context(tempfile.TemporaryDirectory())
     td3_args = td3.Args(env=args.env, total_timesteps=BUFFER_CAPACITY, run_dir=directory)
     env = stack.enter_context(td3.make_env(td3_args))
-    agent = td3.make_agent(env, td3_args)
-    run = td3.Run(td3_args, env, has_env_fn=False)
+    agent = td3.Agent(*env.observation_space.shape, *env.action_space.shape, td3_args)
+    run = td3.Run(td3_args, env, stack, has_env_fn=False)
     buffer = td3.ReplayBuffer(agent.obs_dim, agent.action_dim, td3_args)
     np.random.default_rng(0).random(dtype=np.float32, out=buffer.storage)
     run.step = buffer.insert_count = BUFFER_CAPACITY
-    state = (run, agent, buffer, td3.make_noise(agent, td3_args))
+    state = (run, agent, buffer, td3.ActionNoise(agent))
     for name, function in {
         "saving a million transitions": partial(td3.save_checkpoint, *state),
         "loading them": partial(td3.load_checkpoint, *state),
-        "refitting the normalization on them": partial(
-            td3.update_statistics, agent, buffer.get_all(), run.step
-        ),
+        "refitting the normalization on them": partial(agent.normalizer.fit, buffer),
     }.items():
         start_time = time.perf_counter()
         function()

@@ -41,33 +41,28 @@ def set_critics(agent, *critics):
     agent.critics = torch.nn.ModuleList(critics)
 
 
-def disable_optimizers(agent):
-    for optimizer in agent.optimizers.values():
-        optimizer.minimize = lambda loss, learning_rate: None
-
-
-def test_ddpg_target_and_loss_match_analytic_values():
+def test_ddpg_target_and_loss_match_analytic_values(monkeypatch):
     agent = make_agent("ddpg")
     agent.actor = agent.target_actor = HALVING_ACTOR
     agent.critic = make_linear_critic(1, 3)
     agent.target_critic = make_linear_critic(10, 4)
     # a' = 0.1, -0.5, 0.3 and Q' = 2.4, -12, 7.2
     assert agent.compute_td_target(BATCH).flatten().tolist() == pytest.approx([2.2, -4, 3])
-    disable_optimizers(agent)
+    monkeypatch.setattr("ddpg.minimize", lambda loss, optimizer: None)
     metrics = agent.update(BATCH)
     assert metrics["losses/qf1_loss"].item() == pytest.approx((1.8**2 + 8**2 + 1) / 3)
     assert metrics["losses/qf1_values"].item() == 4
     assert metrics["losses/actor_loss"].item() == pytest.approx(-2.5)
 
 
-def test_td3_target_takes_the_minimum_in_each_row():
+def test_td3_target_takes_the_minimum_in_each_row(monkeypatch):
     agent = make_agent("td3", policy_noise=0)
     agent.actor = agent.target_actor = HALVING_ACTOR
     set_critics(agent, make_linear_critic(1, 3), make_linear_critic(0, 0))
     target_critics = [make_linear_critic(10, 4), make_linear_critic(0, 0, bias=1)]
     agent.target_critics = torch.nn.ModuleList(target_critics)
     assert agent.compute_td_target(BATCH).flatten().tolist() == pytest.approx([1.5, -4, 3])
-    disable_optimizers(agent)
+    monkeypatch.setattr("td3.minimize", lambda loss, optimizer: None)
     squared_errors = np.square([2.5, 8, 1, 1.5, 4, 3])
     assert agent.update([BATCH])["losses/qf_loss"].item() == pytest.approx(squared_errors.mean())
 
@@ -104,14 +99,14 @@ def test_smoothing_noise_differs_by_row_and_is_clipped_twice(action, low, high):
 
 def test_policy_updates_are_delayed():
     agent = train("td3", policy_frequency=3, learning_starts=31, total_timesteps=60)
-    assert agent.optimizers["critic"].step == 30
-    assert agent.optimizers["actor"].step == 10
+    assert agent.optimizers["critic"].state_dict()["state"][0]["step"] == 30
+    assert agent.optimizers["actor"].state_dict()["state"][0]["step"] == 10
 
 
 @parametrize_scripts(ACTOR_CRITIC_SCRIPTS)
-def test_copied_agent_updates_its_targets_by_tau(script):
-    original = make_agent(script, tau=0.25)
-    agent = copy.deepcopy(original)
+def test_update_moves_the_targets_by_tau(script):
+    agent = make_agent(script, tau=0.25)
+    original = copy.deepcopy(agent)
     agent.update([BATCH, BATCH] if script == "td3" else BATCH)
     initial = dict(original.named_parameters())
     updated = dict(agent.named_parameters())
@@ -130,32 +125,18 @@ def test_td3_without_its_three_changes_equals_ddpg():
 @parametrize_scripts(ACTOR_CRITIC_SCRIPTS)
 @pytest.mark.parametrize("layer_norm", [True, False])
 def test_layer_norm_bounds_outputs_far_from_the_data(script, layer_norm):
-    critic_agent = make_agent(script, layer_norm=layer_norm)
+    critic_agent = make_agent(script, layer_norm=layer_norm, normalize=False)
     assert (critic_agent.predict_values(torch.tensor([[1e5]])).abs() < 10) == layer_norm
-    actor_agent = make_agent(script, actor_norm=layer_norm)
+    actor_agent = make_agent(script, actor_norm=layer_norm, normalize=False)
     assert (abs(actor_agent.act(np.array([1e5]))) < 0.9) == layer_norm
 
 
 @parametrize_scripts(ACTOR_CRITIC_SCRIPTS)
-@pytest.mark.parametrize(
-    ("overrides", "expected"),
-    [
-        ({"expl_noise": 0.02}, [0.02] * 4),
-        ({"expl_noise": 0.02, "first_noise": 0.1}, [0.0696, 0.0376, 0.02, 0.02]),
-        ({"expl_noise": 0.3, "first_noise": 0.1}, [0.3] * 4),
-    ],
-)
-def test_noise_schedule_is_logged(script, overrides, expected):
-    env = register_stub_env(script, max_episode_steps=20)
-    train(script, env=env, total_timesteps=100, learning_starts=5, **overrides)
-    logged = [row["charts/noise_scale"] for row in read_metrics(required_key="charts/noise_scale")]
-    assert logged[:4] == pytest.approx(expected)  # as set at steps 19, 39, 59 and 79
-
-
-@parametrize_scripts(ACTOR_CRITIC_SCRIPTS)
-def test_warmup_logs_no_noise_scale(script):
-    train(script, env=register_stub_env(script), learning_starts=20)
-    assert read_metrics(required_key="charts/noise_scale")[0]["global_step"] == 25
+def test_constant_noise_scale_is_logged_after_the_warmup(script):
+    train(script, env=register_stub_env(script), learning_starts=20, expl_noise=0.02)
+    rows = read_metrics(required_key="charts/noise_scale")
+    assert rows[0]["global_step"] == 25
+    assert {row["charts/noise_scale"] for row in rows} == {0.02}
 
 
 @parametrize_scripts(ACTOR_CRITIC_SCRIPTS)
@@ -163,7 +144,7 @@ def test_warmup_logs_no_noise_scale(script):
 def test_action_noise_has_the_stated_std_and_correlation(script, noise_type, correlation):
     agent = make_agent(script, output_dim=100, noise=noise_type, expl_noise=0.1)
     agent.actor = StubNetwork(lambda obs: torch.zeros(1, 100))
-    noise = importlib.import_module(script).make_noise(agent, agent.args)
+    noise = importlib.import_module(script).ActionNoise(agent)
     noise.reset()
     samples = np.array([noise.sample_action(np.zeros(1)) for _ in range(1000)])
     assert (samples.mean(), samples.std()) == pytest.approx((0, 0.1), abs=0.003)
@@ -186,18 +167,20 @@ def test_expl_noise_is_a_fraction_of_the_half_range(script, monkeypatch):
     assert np.corrcoef(np.transpose(actions[20:])) == pytest.approx(np.eye(3), abs=0.06)
 
 
-@parametrize_scripts(ACTOR_CRITIC_SCRIPTS)
-@pytest.mark.parametrize("initial_scale", [1e-3, 2.0])
+@pytest.mark.parametrize(("script", "initial_scale"), [("td3", 1e-3), ("ddpg", 2.0)])
 def test_parameter_noise_converges_to_the_action_std(script, initial_scale):
     module = importlib.import_module(script)
-    agent = make_agent(script, output_dim=2, batch_size=32)
+    agent = make_agent(script, output_dim=2, batch_size=32, expl_noise=0.1)
     buffer = module.ReplayBuffer(obs_dim=1, action_dim=2, args=agent.args)
-    observations = torch.randn(32, 1).numpy()
+    observations = torch.randn(49, 1).numpy()  # at this count, each action adapts the scale
     for obs in observations:
         buffer.add(obs, np.zeros(2), reward=0, next_obs=obs, terminated=False)
-    noise = module.ParameterNoise(agent, scale=initial_scale)
-    for step in range(0, 30_000, 25):
-        noise.update_scale(0.1, buffer, step)
+    noise = module.ParameterNoise(agent, buffer)
+    noise.scale = initial_scale
+    noise.reset()
+    for _ in range(600):
+        noise.sample_action(obs)
+    buffer.insert_count = 0
     distances = []
     for _ in range(100):
         noise.reset()
@@ -207,7 +190,7 @@ def test_parameter_noise_converges_to_the_action_std(script, initial_scale):
     assert np.array_equal(noise.sample_action(obs), noise.sample_action(obs))
 
 
-@parametrize_scripts([*ACTOR_CRITIC_SCRIPTS, "hill_climbing"])
+@parametrize_scripts(["td3", "hill_climbing"])
 @pytest.mark.parametrize(
     "box",
     [

@@ -9,11 +9,11 @@ import torch
 from gymnasium.spaces import Box
 from helpers import (
     ACTOR_CRITIC_SCRIPTS,
+    REPRESENTATIVE_SCRIPTS,
     TORCH_SCRIPTS,
     get_known_env_id,
     load_replay,
     make_agent,
-    make_batch,
     parametrize_scripts,
     read_metrics,
     read_summary,
@@ -21,7 +21,7 @@ from helpers import (
 )
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from known_answer_envs import Slider
+from known_answer_envs import RareEvent, Slider
 from stub_envs import register_stub_env
 
 EXPONENTS = st.integers(-14, 14)
@@ -34,7 +34,7 @@ def train_known_env(script, name, env_fn=None, **overrides):
     return train(script, env_fn, **flags | overrides)
 
 
-class AwkwardSlider(Slider):
+class DelayedFeatureEnv(Slider):
     """Has a constant feature. Another feature and the reward are 0 until step start_step."""
 
     def __init__(self, script, start_step, obs_scales=1.0, reward_scale=1.0):
@@ -53,7 +53,7 @@ class AwkwardSlider(Slider):
         return obs, reward * (self.remaining_steps <= 0), False, self.step_count == 20, info
 
 
-@parametrize_scripts(TORCH_SCRIPTS)
+@parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 @settings(max_examples=4)
 @example(obs_exponents=[14, -14, -14], reward_exponent=-14, start_step=60, use_param_noise=True)
 @example(obs_exponents=[-14, 14, 14], reward_exponent=14, start_step=0, use_param_noise=False)
@@ -69,7 +69,9 @@ def test_actions_do_not_depend_on_units(
     def train_in_units(obs_scales, reward_scale):
         flags = {"total_timesteps": 120, "run_dir": None, "gamma": 0.5}
         flags |= {"noise": "param"} if use_param_noise else {}
-        train(script, lambda: AwkwardSlider(script, start_step, obs_scales, reward_scale), **flags)
+        train(
+            script, lambda: DelayedFeatureEnv(script, start_step, obs_scales, reward_scale), **flags
+        )
         directory = max(Path("runs").iterdir())  # the names end in the start time
         return load_replay(directory)[:, 3].tolist(), read_summary(directory)["eval/q_predicted"]
 
@@ -79,23 +81,25 @@ def test_actions_do_not_depend_on_units(
     assert value == expected_value * 2.0**reward_exponent != 0
 
 
-@parametrize_scripts(["td3", "dqn"])
+@parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 def test_late_feature_and_late_reward_are_learned(script):
-    envs = iter([AwkwardSlider(script, 300, 1e-4, 1e-4), AwkwardSlider(script, 0, 1e-4, 1e-4)])
+    envs = iter(
+        [DelayedFeatureEnv(script, 300, 1e-4, 1e-4), DelayedFeatureEnv(script, 0, 1e-4, 1e-4)]
+    )
     flags = {"learning_starts": 200, "gamma": 0.8, "eval_episodes": 10}
     flags |= {"total_timesteps": 1800} if script == "td3" else {"train_frequency": 4}
     train_known_env(script, "Slider", lambda: next(envs), **flags)
     assert read_summary()["eval/return"] / 1e-4 > -4  # standing still returns -10
 
 
-@parametrize_scripts(["td3", "dqn"])
+@parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 def test_small_observations_are_learned(script):
     """With the test of units above, this covers Slider and its small and large rewards too."""
     train_known_env(script, "SmallObs", eval_episodes=5)
     assert read_summary()["eval/return"] > (-1 if script == "td3" else -2.5)
 
 
-@parametrize_scripts(["td3", "dqn"])
+@parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 @pytest.mark.parametrize(
     ("name", "return_per_stake", "min_return"), [("RareLoss", -2, -0.3), ("RareWin", 2, 1)]
 )
@@ -107,27 +111,56 @@ def test_policy_follows_the_mean_of_rare_outcomes(script, name, return_per_stake
     assert return_per_stake * stakes.mean() > min_return
 
 
-@parametrize_scripts(TORCH_SCRIPTS)
-def test_statistics_match_analytic_values(script):
-    update_statistics = importlib.import_module(script).update_statistics
-    agent = make_agent(script)
-    update_statistics(agent, make_batch(script, obs=[0.3] * 7), step=7)
-    assert agent.normalize_obs(torch.tensor([1e9])) == 0
-    assert agent.reward_scale == 0
-    update_statistics(agent, make_batch(script, obs=[1, 1, 5, 5], reward=[0, 0, -2, 4]), step=8)
-    assert (agent.obs_mean, agent.obs_std, agent.reward_scale) == (3, 2, 3)
-    update_statistics(agent, make_batch(script, reward=[50]), step=9)
-    assert agent.reward_scale == 3
-    outliers = [0] * 999 + [200]
-    update_statistics(agent, make_batch(script, obs=outliers, reward=outliers), step=10)
-    assert (agent.obs_std, agent.reward_scale) == (10, 10)
+def train_on_rare_event(name, monkeypatch):
+    monkeypatch.setattr(RareEvent, "instance_count", 0)
+    flags = {"learning_starts": 40, "total_timesteps": 12_000, "eval_every": 2000}
+    train_known_env("dqn", name, eval_episodes=10, **flags)
+    return read_metrics(required_key="eval/return")
 
 
-@parametrize_scripts(TORCH_SCRIPTS)
+def test_one_outlier_observation_does_not_erase_its_feature(monkeypatch):
+    assert train_on_rare_event("Outlier", monkeypatch)[-1]["eval/return"] > -2.5
+
+
+def test_one_large_reward_does_not_rescale_the_predicted_values(monkeypatch):
+    assert (
+        max(abs(row["eval/q_predicted"]) for row in train_on_rare_event("Bonus", monkeypatch)) < 20
+    )
+
+
+@parametrize_scripts(REPRESENTATIVE_SCRIPTS)
+def test_reward_far_above_the_first_ones_is_learned(script):
+    flags = {"noise": "ou", "expl_noise": 0.5} if script == "td3" else {}
+    train_known_env(script, "LateGoal", learning_starts=40, eval_episodes=5, **flags)
+    assert torch.load("run/policy.pt")["normalizer.reward_scale"] < 2e-5
+    assert read_summary()["eval/return"] > 0.99
+
+
+def fit_normalizer(agent, observations, rewards):
+    buffer = importlib.import_module("td3").ReplayBuffer(1, 1, agent.args)
+    for obs, reward in zip(observations, rewards, strict=True):
+        buffer.add(obs, action=0, reward=reward, next_obs=obs, terminated=False)
+    normalizer = agent.normalizer
+    normalizer.fit(buffer)
+    return normalizer.obs_mean.item(), normalizer.obs_std.item(), normalizer.reward_scale.item()
+
+
+def test_statistics_match_analytic_values():
+    agent = make_agent("td3")
+    assert fit_normalizer(agent, [0.25] * 3, rewards=[0] * 3) == (0.25, np.inf, 0)
+    assert fit_normalizer(agent, [1, 1, 5, 5], rewards=[0, 0, -2, 4]) == (3, 2, 3)
+    outlier = [1] * 100 + [5] * 99 + [9999]
+    assert fit_normalizer(agent, outlier, rewards=outlier) == pytest.approx((3, 2, 3))
+    assert agent.normalizer(torch.tensor([7, 9999])).tolist() == pytest.approx([2, 20])
+    sparse = [0] * 399 + [1]
+    assert fit_normalizer(agent, sparse, rewards=sparse) == pytest.approx((0, 399**0.5 / 400, 3))
+
+
+@parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 def test_no_normalize_keeps_the_units_of_the_env(script):
     env = register_stub_env(script, reward_function=lambda t, action: 7.0)
-    agent = train(script, env=env, normalize=False)
-    assert (agent.obs_mean, agent.obs_std, agent.reward_scale) == (0, 1, 1)
+    normalizer = train(script, env=env, normalize=False).normalizer
+    assert (normalizer(torch.tensor([1000.0])), normalizer.reward_scale) == (1000, 1)
 
 
 @parametrize_scripts(TORCH_SCRIPTS)
@@ -145,24 +178,11 @@ def test_losses_are_logged_in_the_units_of_the_env(script):
 
 
 @parametrize_scripts(TORCH_SCRIPTS)
-@pytest.mark.parametrize(("anneal_lr", "expected"), [(True, 0.025), (False, 0.1)])
+@pytest.mark.parametrize(("anneal_lr", "expected"), [(True, 0.1 * 17 / 64), (False, 0.1)])
 def test_learning_rate_decays_linearly(script, anneal_lr, expected):
-    env = register_stub_env(script, max_episode_steps=49)
-    train(script, env=env, total_timesteps=64, learning_rate=0.1, anneal_lr=anneal_lr)
+    env = register_stub_env(script, max_episode_steps=48)
+    agent = train(script, env=env, total_timesteps=64, learning_rate=0.1, anneal_lr=anneal_lr)
     (row,) = read_metrics(required_key="charts/learning_rate")
     assert row["charts/learning_rate"] == pytest.approx(expected)  # as set at step 48
-    assert torch.load("run/policy.pt")["learning_rate"] == pytest.approx(0 if anneal_lr else 0.1)
-
-
-def test_adam_matches_torch():
-    torch.manual_seed(0)
-    networks = [torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)]
-    networks[1].load_state_dict(networks[0].state_dict())
-    optimizer = importlib.import_module("td3").Adam(networks[0])
-    reference = torch.optim.Adam(networks[1].parameters(), lr=0.01)
-    for inputs in torch.randn(200, 8, 3):
-        optimizer.minimize(networks[0](inputs).square().mean(), torch.tensor(0.01))
-        reference.zero_grad()
-        networks[1](inputs).square().mean().backward()
-        reference.step()
-        torch.testing.assert_close(networks[0].weight, networks[1].weight, atol=1e-5, rtol=0)
+    for optimizer in agent.optimizers.values():
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 / 64 if anneal_lr else 0.1)

@@ -48,13 +48,23 @@ def test_gpu_resume_after_sigkill_is_exact(script, compiled):
 
 
 @parametrize_scripts(["td3", "dqn"])
-def test_run_moves_between_gpu_and_cpu(script):
+@parametrize_compile
+def test_run_moves_between_gpu_and_cpu(script, compiled):
     no_gpu = {"CUDA_VISIBLE_DEVICES": ""}
-    assert run_script(script, make_flags(script, device="cuda"), KILL_AT="200").returncode == -9
+    gpu_flags = make_flags(script, device="cuda", compile=compiled)
+    assert run_script(script, gpu_flags, KILL_AT="200").returncode == -9
     result = run_subprocess(ROOT / f"algos/{script}.py", "--evaluate=run", **no_gpu)
     assert "eval/bias" in result.stdout
     result = run_script(script, make_flags(script, device="cpu"), KILL_AT="200", **no_gpu)
     assert result.returncode == -9
-    train(script, **make_flags(script, device="cuda"))
+    train(script, **gpu_flags)
     steps = [row["global_step"] for row in read_metrics(required_key="eval/return")]
     assert steps == [130, 260, 390, 400]
+
+
+def test_evaluation_does_not_change_the_gpu_generator():
+    train("td3", run_dir="frequent_eval", device="cuda", eval_every=25)
+    state = torch.cuda.get_rng_state()
+    train("td3", device="cuda")
+    assert load_weights() == load_weights("frequent_eval")
+    assert torch.cuda.get_rng_state().equal(state)

@@ -14,11 +14,15 @@ from helpers import ALL_SCRIPTS, ROOT, run_main
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-COMMAND_PATTERN = r"^python (?:algos/\w+|tools/(?:sweep|report))\.py .*"
+COMMAND_PATTERN = r"^python (?:algos/\w+|tools/(?:sweep|report|compare_tabular))\.py .*"
 
 
 def extract_code_blocks(page, languages):
     return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def has_runnable_code(page):
+    return extract_code_blocks(page, "python") or re.search(COMMAND_PATTERN, page.read_text(), re.M)
 
 
 def count_finished_steps():
@@ -50,7 +54,7 @@ def run_snippet(source, namespace):
     assert (count_finished_steps() > step_count) == ("train(" in source), source
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(has_runnable_code, PAGES)), ids=lambda page: page.name)
 def test_commands_and_snippets_run(page, monkeypatch):
     package = types.ModuleType("noiserl")  # .ci/wheel checks the installed package
     monkeypatch.setitem(sys.modules, "noiserl", package)
@@ -86,7 +90,7 @@ def test_documented_command_gives_the_settings_of_the_td3_paper():
     (flags,) = re.findall(r"^python algos/td3\.py (.*--hidden 400.*)", text, re.M)
     args = importlib.import_module("td3").parse_args(flags.split())
     assert (args.learning_rate, args.tau, args.gamma, args.batch_size) == (1e-3, 0.005, 0.99, 100)
-    assert (args.noise, args.expl_noise, args.first_noise) == ("gaussian", 0.1, 0)
+    assert (args.noise, args.expl_noise) == ("gaussian", 0.1)
     assert (args.policy_noise, args.noise_clip) == (0.2, 0.5)
     assert (args.critics, args.policy_frequency) == (2, 2)
     assert args.saturation_cost == 0

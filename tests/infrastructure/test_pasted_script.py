@@ -1,9 +1,10 @@
-"""The first edits that a user makes: an env factory, another network, a flag, a metric, a name."""
+"""The first edits that a user makes: an env factory, a network, an optimizer, a flag, a name."""
 
 import importlib
-import runpy
+import math
+import re
+import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -11,13 +12,11 @@ import pytest
 import torch
 from custom_networks import install_networks
 from helpers import (
-    ACTOR_CRITIC_SCRIPTS,
+    REPRESENTATIVE_SCRIPTS,
     ROOT,
-    TORCH_SCRIPTS,
-    build_argv,
-    filter_eval_metrics,
     get_known_env_id,
-    interrupt_at_step,
+    load_replay,
+    load_weights,
     make_test_args,
     parametrize_scripts,
     read_config,
@@ -27,62 +26,129 @@ from helpers import (
     read_summary,
     run_main,
     train,
+    train_until_interrupted,
 )
-from known_answer_envs import SingleInstance, Slider
+from known_answer_envs import SingleInstance
 from stub_envs import make_stub_env, register_stub_env
 
 
-def paste_script(script, filename, replacements=()):
-    source = (ROOT / f"algos/{script}.py").read_text()
-    for old, new in replacements:
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    Path(filename).write_text(source)
-    return SimpleNamespace(**runpy.run_path(filename, run_name="pasted"))
+@pytest.fixture
+def paste_script(monkeypatch):
+    """Return a function that edits a copy of a script, and imports it in place of the original."""
+
+    def paste(script, replacements):
+        source = (ROOT / f"algos/{script}.py").read_text()
+        for old, new in replacements:
+            assert source.count(old) == 1, old
+            source = source.replace(old, new)
+        Path("mine.py").write_text(source)
+        spec = importlib.util.spec_from_file_location(script, "mine.py")
+        monkeypatch.setitem(sys.modules, script, importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(sys.modules[script])
+
+    return paste
 
 
-@parametrize_scripts(TORCH_SCRIPTS)
-def test_unregistered_wrapped_env_trains(script):
-    def make_env():
-        env = Slider(discrete=script not in ACTOR_CRITIC_SCRIPTS, obs_offset=3.0)
-        return gym.wrappers.TransformReward(gym.wrappers.TimeLimit(env, 20), lambda reward: 2.0)
-
-    agent = train(script, make_env)
-    assert read_summary()["eval/return"] == 40
-    assert 1 < agent.obs_mean < 5
+def read_documented_edits():
+    """Return the old and the new text of each hunk of the recipes."""
+    page = (ROOT / "docs/your-project.md").read_text()
+    hunks = "@@\n".join(re.findall(r"^```diff\n(.*?)^```", page, re.M | re.S)).split("@@\n")
+    return [
+        ["".join(re.findall(rf"^[ {sign}](.*\n)", hunk, re.M)) for sign in "-+"] for hunk in hunks
+    ]
 
 
-@parametrize_scripts(TORCH_SCRIPTS)
-def test_zero_eval_episodes_needs_one_env_instance(script, capsys):
-    train(script, env=get_known_env_id(script, "SingleInstance"), eval_episodes=0)
+def train_with_a_resume(script, **flags):
+    """Assert that an interrupted run equals an uninterrupted one, and return the agent."""
+    env = register_stub_env(script, observation_function=lambda t: np.float32([t]))
+    flags = {"env": env, "eval_every": 20, "total_timesteps": 64} | flags
+    train_until_interrupted(script, step=50, **flags)
+    train(script, **flags)
+    agent = train(script, run_dir="uninterrupted", **flags)
+    assert read_results() == read_results("uninterrupted")
+    return agent
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_documented_edits_train_and_resume(compiled, paste_script):
+    paste_script("td3", read_documented_edits())
+    agent = train_with_a_resume("td3", compile=compiled)
+    critic_group = agent.optimizers["critic"].param_groups[0]
+    assert (critic_group["weight_decay"], critic_group["lr"]) == pytest.approx((0.01, 1e-3 / 64))
+    assert math.isnan(read_metrics(required_key="charts/success")[-1]["charts/success"])
+    checkpoints = [torch.load(f"{name}/checkpoint.pt") for name in ("run", "uninterrupted")]
+    assert checkpoints[0]["replay_counts"].equal(checkpoints[1]["replay_counts"])
+
+
+def test_every_parameter_group_is_trained_with_its_learning_rate(paste_script):
+    groups = '[{"params": self.q[0].parameters(), "lr": 0}, {"params": self.q[1:].parameters()}]'
+    paste_script("dqn", [("get_trainable_params(self.q)", groups)])
+    agent = train("dqn")
+    assert agent.q[0].weight.equal(agent.target_q[0].weight)
+    assert not agent.q[-1].weight.equal(agent.target_q[-1].weight)
+
+
+@pytest.mark.parametrize(("buffer_size", "expected_count"), [(1000, 200 + 60), (230, 230)])
+def test_preloaded_transitions_are_kept_across_a_resume(buffer_size, expected_count, paste_script):
+    preload = "    for index in range(200 * (run.step == 0)):\n"
+    preload += "        buffer.add(0, 0, index + 2, 0, False)\n    run.start()\n"
+    paste_script("td3", [("    run.start()\n", preload)])
+    flags = {"env": register_stub_env("td3"), "eval_every": 20, "buffer_size": buffer_size}
+    train_until_interrupted("td3", step=250, **flags)
+    train("td3", **flags)
+    assert len(load_replay()) == expected_count
+    assert load_replay()[30:200, 2].tolist() == list(range(32, 202))
+    train("td3", run_dir="uninterrupted", **flags)
+    assert load_weights() == load_weights("uninterrupted")
+
+
+@parametrize_scripts(REPRESENTATIVE_SCRIPTS)
+def test_custom_network_trains_resumes_and_exports(script, monkeypatch, traced_graphs):
+    install_networks(importlib.import_module(script), monkeypatch)
+    flags = {"target_network_frequency": 8, "compile": True} if script == "dqn" else {}
+    agent = train_with_a_resume(script, noise="param", **flags)
+    state = agent.state_dict()
+    for name in (name for name in state if name.endswith("running_mean")):
+        assert state[name].abs().sum() > 0
+        assert state[name].equal(state["target_" + name.removeprefix("target_")])
+    assert all(state[name].eq(0.5).all() for name in state if "frozen" in name)
+    obs = torch.linspace(-3, 3, 4)[:, None]
+    actions = np.array([agent.act(row) for row in obs.numpy()])
+    dynamic_shapes = [{0: torch.export.Dim("batch")}]
+    policy = torch.export.export(agent, (obs[:2],), dynamic_shapes=dynamic_shapes).module()
+    assert policy(obs).detach().numpy() == pytest.approx(actions, abs=1e-5)
+
+
+def test_renamed_copy_opens_earlier_runs_and_saves_new_flags(paste_script):
+    train("dqn")
+    new_flags = "    sizes: tuple[int, ...] = (64, 64)\n    data: Path = Path('a')\n"
+    paste_script("dqn", [("    # Extensions\n", new_flags)])
+    run_main("dqn", "--run-dir=run", "--total-timesteps=70", "--sizes", "8", "4", "--data=b/c")
+    args = sys.modules["dqn"].load_args("run")
+    assert (args.sizes, args.data, read_config()["script"]) == ((8, 4), Path("b/c"), "mine")
+
+
+def test_zero_eval_episodes_needs_one_env_instance(capsys):
+    train("td3", env=get_known_env_id("td3", "SingleInstance"), eval_episodes=0)
     assert read_summary() == {"global_step": 60, "solved_episode": None}
-    run_main(script, "--evaluate", "run")
+    run_main("td3", "--evaluate", "run")
     assert read_printed_json(capsys)["eval/return"] < 0
     assert SingleInstance.open_count == 0
 
 
-@parametrize_scripts(TORCH_SCRIPTS)
-@pytest.mark.parametrize(
-    ("overrides", "error_type"),
-    [
-        ({"reward_function": lambda t, action: 1 / (3 - t)}, ZeroDivisionError),
-        ({"action_space": gym.spaces.MultiBinary(2)}, ValueError),
-        ({"observation_function": lambda t: np.ones(2)}, ValueError),
-    ],
-)
-def test_failed_training_raises_and_closes_its_envs(script, overrides, error_type):
+def test_failed_training_closes_its_envs_and_releases_the_directory():
     open_envs = []
 
     def make_env():
-        env = make_stub_env(script, **overrides)
+        env = make_stub_env("td3", reward_function=lambda t, action: 1 / (3 - t))
         env.close = lambda: open_envs.remove(env)
         open_envs.append(env)
         return env
 
-    with pytest.raises(error_type):
-        train(script, make_env)
+    with pytest.raises(ZeroDivisionError):
+        train("td3", make_env)
     assert open_envs == []
-    train(script, lambda: make_stub_env(script, truncate_at=5))  # the lock was released
+    train("td3", lambda: make_stub_env("td3", truncate_at=5))
     assert read_summary()["global_step"] == 60
 
 
@@ -90,60 +156,6 @@ def test_factory_that_returns_one_instance_is_rejected():
     env = gym.make("Pendulum-v1")
     with pytest.raises(ValueError, match="a new env on each call"):
         train("td3", lambda: env)
-
-
-@parametrize_scripts(TORCH_SCRIPTS)
-def test_custom_network_trains_resumes_and_exports(script, monkeypatch):
-    install_networks(importlib.import_module(script), monkeypatch)
-    flags = {"env": register_stub_env(script, observation_function=lambda t: np.float32([t]))}
-    flags |= {"eval_every": 20, "noise": "param", "total_timesteps": 64}
-    flags |= {} if script in ACTOR_CRITIC_SCRIPTS else {"target_network_frequency": 8}
-    interrupt_at_step(monkeypatch, script, step=50)
-    with pytest.raises(KeyboardInterrupt):
-        train(script, **flags)
-    train(script, **flags)
-    agent = train(script, run_dir="uninterrupted", **flags)
-    assert read_results() == read_results("uninterrupted")
-
-    state = agent.state_dict()
-    for name in (name for name in state if name.endswith("running_mean")):
-        assert state[name].abs().sum() > 0
-        assert state[name].equal(state["target_" + name.removeprefix("target_")])
-    assert all(state[name].eq(0.5).all() for name in state if "frozen" in name)
-    obs = torch.linspace(-3, 3, 50)[:, None]
-    actions = np.array([agent.act(row) for row in obs.numpy()])
-    assert agent(obs).detach().numpy() == pytest.approx(actions, abs=1e-5)
-    if script in ("td3", "dqn"):
-        assert torch.export.export(agent, (obs,)).module()(obs).equal(agent(obs))
-
-
-@pytest.mark.parametrize("script", ["td3", "dqn"])
-def test_new_flags_and_metrics_are_saved_logged_and_resumed(script, monkeypatch):
-    new_flags = "    sizes: tuple[int, ...] = (64, 64)\n    data: Path = Path('a')\n"
-    replacements = [
-        ("    # Extensions\n", new_flags),
-        ("    return metrics\n", "    return metrics | {'charts/new': np.float32(0.5)}\n"),
-    ]
-    pasted = paste_script(script, "mine.py", replacements)
-    argv = build_argv(script, env=register_stub_env(script))
-    pasted.train(pasted.parse_args([*argv, "--sizes", "8", "4", "--data", "b/c"]))
-    args = pasted.parse_args(["--run-dir", "run", "--total-timesteps", "80"])
-    assert (args.sizes, args.data) == ((8, 4), Path("b/c"))
-    pasted.train(args)
-    assert read_config()["args"]["sizes"] == [8, 4]
-    last_row = read_metrics(required_key="charts/new")[-1]
-    assert (last_row["global_step"], last_row["charts/new"]) == (80, 0.5)
-
-
-@parametrize_scripts(TORCH_SCRIPTS)
-def test_renamed_script_opens_its_earlier_runs(script, capsys):
-    first = paste_script(script, "first.py")
-    first.train(first.Args(**make_test_args(script)))
-    second = paste_script(script, "second.py")
-    second.train(second.parse_args(["--evaluate", "run"]))
-    assert read_printed_json(capsys) == filter_eval_metrics(read_summary())
-    second.train(second.parse_args(["--run-dir", "run", "--total-timesteps", "80"]))
-    assert read_summary()["global_step"] == 80
 
 
 def test_script_trains_in_a_notebook_cell():

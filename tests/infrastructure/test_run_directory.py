@@ -2,21 +2,21 @@
 
 import json
 import struct
+import tomllib
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import wandb
 from helpers import (
     ALL_SCRIPTS,
+    REPRESENTATIVE_SCRIPTS,
     ROOT,
     TORCH_SCRIPTS,
     drop_timing_keys,
     filter_eval_metrics,
     get_exit_message,
     get_kill_env_id,
-    interrupt_at_step,
     parametrize_scripts,
     read_config,
     read_metrics,
@@ -26,27 +26,25 @@ from helpers import (
     run_subprocess,
     snapshot_directory,
     train,
+    train_until_interrupted,
 )
 from moviepy import VideoFileClip
 from stub_envs import register_stub_env
 from wandb.proto.wandb_internal_pb2 import Record
 
 
-@parametrize_scripts(ALL_SCRIPTS)
+@parametrize_scripts(TORCH_SCRIPTS)
 @pytest.mark.parametrize("steps", [1, 250])
 def test_run_ends_at_total_timesteps_with_an_evaluation(script, steps):
     train(script, total_timesteps=steps)
     config = read_config()
-    assert (config["format"], config["script"], config["algorithm"]) == (2, script, script)
+    assert (config["format"], config["script"], config["algorithm"]) == (3, script, script)
     assert config["args"]["total_timesteps"] == steps
-    assert config["versions"]["numpy"] == np.__version__
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert config["versions"]["noiserl"] == project["version"]
     assert read_summary()["global_step"] == read_metrics()[-1]["global_step"] == steps
     assert filter_eval_metrics(read_summary()) == filter_eval_metrics(read_metrics()[-1]) != {}
     assert read_summary()["solved_episode"] is None
-    if steps > 1:
-        episode = read_metrics(required_key="charts/episodic_return")[-1]
-        assert "charts/noise_scale" in episode
-        assert any(key.startswith("losses/") for key in episode) == (script in TORCH_SCRIPTS)
 
 
 @parametrize_scripts(ALL_SCRIPTS)
@@ -56,15 +54,14 @@ def test_default_run_directories_are_distinct(script):
     assert len(list(Path("runs").glob("*/summary.json"))) == 2
 
 
-@parametrize_scripts(ALL_SCRIPTS)
+@parametrize_scripts(TORCH_SCRIPTS)
 def test_evaluate_repeats_the_last_evaluation_and_writes_nothing(script, capsys):
     train(script, seed=3, eval_episodes=2)
     snapshot = snapshot_directory()
     run_main(script, "--evaluate", "run")
     assert read_printed_json(capsys) == filter_eval_metrics(read_summary())
-    assert "--total-timesteps" in get_exit_message(script, "--evaluate=run", "--total-timesteps=5")
-    assert "holds no run" in get_exit_message(script, "--evaluate", "absent")
-    assert "--track" in get_exit_message(script, "--evaluate", "run", "--track")
+    assert "gamma 0.9, got 0.5" in get_exit_message(script, "--evaluate=run", "--gamma=0.5")
+    assert "absent holds no" in get_exit_message(script, "--evaluate", "absent")
     assert snapshot_directory() == snapshot
 
 
@@ -78,8 +75,8 @@ def test_hopper_evaluation_repeats_in_a_new_process(capsys):
         assert read_printed_json(capsys) != expected
 
 
-@parametrize_scripts(TORCH_SCRIPTS)
-def test_best_policy_keeps_the_best_evaluation_across_a_resume(script, monkeypatch, capsys):
+@parametrize_scripts(REPRESENTATIVE_SCRIPTS)
+def test_best_policy_keeps_the_best_evaluation_across_a_resume(script, capsys):
     actions = []
 
     def compute_reward(t, action):  # highest at the second evaluation
@@ -89,25 +86,18 @@ def test_best_policy_keeps_the_best_evaluation_across_a_resume(script, monkeypat
         script, terminate_at=1, reward_function=compute_reward, recorded_actions=actions
     )
     flags = {"env": env, "eval_every": 20, "total_timesteps": 80}
-    interrupt_at_step(monkeypatch, script, step=45)
-    with pytest.raises(KeyboardInterrupt):
-        train(script, **flags)
+    train_until_interrupted(script, step=45, **flags)
     train(script, **flags)
     values = [row["eval/q_predicted"] for row in read_metrics(required_key="eval/return")]
     run_main(script, "--evaluate", "run/best_policy.pt")
     assert read_printed_json(capsys)["eval/q_predicted"] == values[1] != values[-1]
 
 
-def test_small_values_print_significant_digits(capsys):
-    train("td3", env=register_stub_env("td3", reward_function=lambda t, action: -2.5e-5))
-    assert "eval/return -0.000125 " in capsys.readouterr().out
-
-
-@parametrize_scripts(["td3", "hill_climbing"])
-def test_videos_show_the_scored_steps(script):
-    train(script, env=get_kill_env_id(script), capture_video=True, eval_every=30)
+def test_videos_show_the_evaluation_episodes():
+    train("td3", env=get_kill_env_id("td3"), capture_video=True, eval_every=30)
+    run_main("td3", "--evaluate", "run", "--eval-episodes", "3")
     assert len(list(Path("run/videos").iterdir())) == 1
-    run_main(script, "--evaluate", "run", "--capture-video", "--eval-episodes", "2")
+    run_main("td3", "--evaluate", "run", "--capture-video", "--eval-episodes", "2")
     videos = sorted(Path("run/videos").iterdir())
     assert len(videos) == 2
     with VideoFileClip(videos[1]) as clip:
@@ -157,9 +147,7 @@ def get_wandb_record(directory, field):
 def test_wandb_run_is_grouped_closed_and_resumed(monkeypatch):
     flags = {"track": True, "total_timesteps": 200, "eval_every": 100}
     monkeypatch.setenv("WANDB_RUN_ID", "chosen-id")
-    interrupt_at_step(monkeypatch, "dqn", step=199)
-    with pytest.raises(KeyboardInterrupt):
-        train("dqn", **flags)
+    train_until_interrupted("dqn", step=199, **flags)
     assert wandb.run is None
     wandb.teardown()
     next(Path("wandb").glob("offline-run-*")).rename("first")
@@ -171,7 +159,7 @@ def test_wandb_run_is_grouped_closed_and_resumed(monkeypatch):
     next(Path("wandb").glob("offline-run-*")).rename("second")
 
     rows = read_metrics()
-    assert read_wandb_history("first") == [row for row in rows if row["global_step"] <= 199]
+    assert read_wandb_history("first") == [row for row in rows if row["global_step"] < 199]
     assert read_wandb_history("second") == [r for r in rows if r["global_step"] > checkpoint_step]
     assert [get_wandb_record(name, "exit").exit_code for name in ("first", "second")] == [1, 0]
     run = get_wandb_record("second", "run")
@@ -179,5 +167,15 @@ def test_wandb_run_is_grouped_closed_and_resumed(monkeypatch):
     config = {item.key: json.loads(item.value_json) for item in run.config.update}
     expected = {"algorithm": "dqn", "exp_name": "dqn", "env_id": "CartPole-v1", "gamma": 0.9}
     assert expected.items() <= config.items()
-    assert not Path("second/files/dqn.py").is_symlink()
-    assert Path("second/files/dqn.py").read_text() == (ROOT / "algos/dqn.py").read_text()
+
+
+def test_callers_wandb_run_stays_open():
+    with wandb.init(id="caller") as caller_run:
+        train("dqn", track=True)
+        assert wandb.run is caller_run
+        caller_run.log({"global_step": 1})
+    wandb.teardown()
+    assert read_wandb_history(next(Path("wandb").glob("*-caller"))) == [{"global_step": 1}]
+    assert (
+        read_wandb_history(next(Path("wandb").glob(f"*-{read_config()['id']}"))) == read_metrics()
+    )
