@@ -107,7 +107,7 @@ study_cartpole() {
   # These rules get fewer seeds, since an unsolved run takes ten times as long as a solved one.
   run_sweep 30 500000 hill_climbing "${shared_flags[@]}" "${PAPER_HILL_CLIMBING[@]}" \
     --exp-name "hill_climbing with the paper's rule"
-  run_sweep 10 500000 hill_climbing "${shared_flags[@]}" --noise-factor 1
+  run_sweep 30 500000 hill_climbing "${shared_flags[@]}" --noise-factor 1
   write_report
 }
 
