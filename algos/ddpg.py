@@ -649,7 +649,7 @@ class Run:
         if self.wandb_run:
             self.wandb_run.log(self.rows[-1])
 
-    def get_values(self, name: str) -> list[float]:
+    def get_values(self, name: str) -> list:
         return [row[name] for row in self.rows if name in row]
 
     def find_solved_episode(self) -> int | None:
@@ -679,7 +679,7 @@ def save_policy(run: Run, agent: Agent, evaluation: dict) -> None:
 def save_checkpoint(run: Run, agent: Agent, buffer: ReplayBuffer, noise: Any) -> None:
     checkpoint = {
         "step": run.step,
-        "is_stopped": run.is_stopped,
+        "is_stopped": bool(run.is_stopped),
         "rows": run.rows,
         "agent": get_finite_state(agent),
         "optimizers": {name: item.state_dict()["state"] for name, item in agent.optimizers.items()},

@@ -10,6 +10,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEO
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # subprocesses find stub_envs
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # as in train; spinning threads would slow the other test process
 
 
 @pytest.fixture(autouse=True)

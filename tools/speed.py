@@ -34,7 +34,7 @@ WORKLOADS = {  # the default env, and the steps in a round
     "dqn": ("CartPole-v1", 4_000),
     "double_dqn": ("CartPole-v1", 4_000),
     "hill_climbing": ("CartPole-v1", 50_000),
-    "g_learning": ("gridworld", 250_000),
+    "g_learning": ("Taxi-v4", 20_000),
     "costs": ("HopperBulletEnv-v0", 200),
 }
 WORK_FLAGS = ("hidden", "batch_size", "train_frequency")  # a reference may have other defaults
@@ -96,9 +96,12 @@ class PausedProcess:
 
 def build_script_argv(script: str, checkout: Path = TOOLS_DIR.parent) -> list[str]:
     argv = [str(checkout.resolve() / "algos" / f"{script}.py"), "--env=speed_worker:Counted-v0"]
-    argv += ["--run-dir=run", "--total-timesteps=1e8", "--eval-every=1e8"]
+    argv += ["--run-dir=run", "--total-timesteps=1e8"]
     if script == "hill_climbing":
         return [*argv, "--no-stop-when-solved"]
+    argv.append("--eval-every=1e8")
+    if script == "g_learning":
+        return argv
     if "dqn" in script:  # a random action skips the network, so all must take equally few
         argv.append("--epsilon-episodes=1")
     return [*argv, f"--learning-starts={RANDOM_STEPS}"]
@@ -123,7 +126,7 @@ def create_benchmarks(
     worker = str(TOOLS_DIR / "speed_worker.py")
     config_path = str(candidates[args.script].directory / "run/config.json")
     commands = {name: [worker, library, config_path] for name, library in BASELINES.items()}
-    if args.script == "hill_climbing":
+    if args.script in ("hill_climbing", "g_learning"):
         commands = {"the env alone": [worker, "env"]}
     for name in commands.keys() & BASELINES.keys():
         if importlib.util.find_spec(BASELINES[name]) is None:
@@ -149,14 +152,6 @@ def measure_command_time(*argv: object) -> float:
             command, cwd=directory, check=True, stdout=subprocess.DEVNULL, preexec_fn=pin_to_core
         )
         return time.perf_counter() - start_time
-
-
-def measure_tabular_throughput(args: argparse.Namespace, checkout: Path) -> float:
-    """Return updates per second over the whole command, start-up and evaluations included."""
-    flags = [f"--env={args.env}", f"--total-timesteps={args.steps}"]
-    flags += [f"--runs={args.runs}", f"--learner={args.learner}"]
-    script = checkout.resolve() / "algos/g_learning.py"
-    return args.runs * args.steps / measure_command_time(script, *flags)
 
 
 def compare_benchmarks(candidates: Benchmarks, baselines: Benchmarks, round_count: int) -> None:
@@ -222,7 +217,7 @@ def parse_args() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("script", choices=WORKLOADS)
-    parser.add_argument("--env", help="by default Hopper, CartPole or the gridworld")
+    parser.add_argument("--env", help="by default Hopper, CartPole or Taxi")
     parser.add_argument("--steps", type=int, help="steps in each round")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--hidden", type=int, help="by default the script's own")
@@ -233,8 +228,6 @@ def parse_args() -> argparse.Namespace:
             flag, dest="compile_flags", action="append_const", const=flag, help="time this too"
         )
     parser.add_argument("--reference", type=Path, help="another checkout, to time as a baseline")
-    parser.add_argument("--learner", default="g", help="g_learning's flag")
-    parser.add_argument("--runs", type=int, default=100, help="g_learning's flag")
     parser.add_argument("--evaluate", type=Path, help="costs: a TD3 run, to time its evaluation")
     parser.set_defaults(compile_flags=[])
     args = parser.parse_args()
@@ -252,13 +245,6 @@ def main() -> None:
         if args.script == "costs":
             print_option_costs(args, stack)
             print_fixed_costs(args, stack)
-        elif args.script == "g_learning":
-            measure = partial(measure_tabular_throughput, args)
-            baselines: Benchmarks = {}
-            if args.reference:
-                baselines["reference"] = partial(measure, args.reference)
-            candidates: Benchmarks = {args.script: partial(measure, TOOLS_DIR.parent)}
-            compare_benchmarks(candidates, baselines, args.rounds)
         else:
             compare_benchmarks(*create_benchmarks(args, stack), args.rounds)
 

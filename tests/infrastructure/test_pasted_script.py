@@ -70,9 +70,10 @@ def train_with_a_resume(script, **flags):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_documented_edits_train_and_resume(compiled, paste_script):
+def test_documented_edits_train_and_resume(compiled, paste_script, traced_graphs):
     paste_script("td3", read_documented_edits())
     agent = train_with_a_resume("td3", compile=compiled)
+    assert len(traced_graphs) == 3 * compiled  # one for each call of train
     critic_group = agent.optimizers["critic"].param_groups[0]
     assert (critic_group["weight_decay"], critic_group["lr"]) == pytest.approx((0.01, 1e-3 / 64))
     assert math.isnan(read_metrics(required_key="charts/success")[-1]["charts/success"])
@@ -81,7 +82,7 @@ def test_documented_edits_train_and_resume(compiled, paste_script):
 
 
 def test_every_parameter_group_is_trained_with_its_learning_rate(paste_script):
-    groups = '[{"params": self.q[0].parameters(), "lr": 0}, {"params": self.q[1:].parameters()}]'
+    groups = '[{"params": self.q[0].parameters(), "lr": 0}, {"params": self.q[-1].parameters()}]'
     paste_script("dqn", [("get_trainable_params(self.q)", groups)])
     agent = train("dqn")
     assert agent.q[0].weight.equal(agent.target_q[0].weight)

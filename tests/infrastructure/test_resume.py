@@ -192,15 +192,18 @@ def test_invalid_transition_is_named_and_keeps_the_checkpoint(
     assert torch.load("run/checkpoint.pt")["step"] == 30
 
 
-@pytest.mark.parametrize("eval_every", [20, 29])  # 29 is in the episode that diverges
-def test_divergence_keeps_the_last_finite_checkpoint(eval_every):
-    rewards = itertools.chain([1.0] * 29, itertools.repeat(3e38))
-    env = register_stub_env("dqn", max_episode_steps=20, reward_function=lambda *_: next(rewards))
-    flags = {"env": env, "eval_every": eval_every, "eval_episodes": 0, "normalize": False}
+@pytest.mark.parametrize("eval_every", [20, 15])  # with 15, a checkpoint is due before the NaN
+def test_divergence_keeps_the_last_finite_checkpoint(eval_every, monkeypatch):
+    steps = itertools.count(20, 4)
+
+    def diverge_at_step_32(loss, optimizer):
+        optimizer.param_groups[0]["params"][0].data.fill_(math.nan if next(steps) >= 32 else 1)
+
+    monkeypatch.setattr("dqn.minimize", diverge_at_step_32)
+    flags = {"env": register_stub_env("dqn", max_episode_steps=20), "eval_every": eval_every}
     assert "diverged" in get_exit_message("dqn", *build_argv("dqn", **flags))
-    assert np.isfinite(load_weights()).all()
-    for path in Path("run").glob("checkpoint.pt"):
-        assert all(tensor.isfinite().all() for tensor in torch.load(path)["agent"].values())
+    assert np.isfinite(torch.load("run/policy.pt")["q.0.weight"].numpy()).all()
+    assert torch.load("run/checkpoint.pt")["step"] == 20
 
 
 def test_factory_run_is_labeled_and_needs_its_factory():
