@@ -428,8 +428,8 @@ def compile_update(agent: Agent, update_count: int) -> Callable:
     for optimizer in agent.optimizers.values():  # the decorators of step would split the graph
         step = torch.no_grad()(inspect.unwrap(type(optimizer).step))
         optimizer.step = step.__get__(optimizer)  # type: ignore[method-assign]
-    torch.compiler.reset()
-    options: Any = {"fallback_random": True, "size_asserts": False}  # each saves a few percent
+    torch.compiler.reset()  # or an earlier agent's graphs count toward the recompilation limit
+    options: Any = {"fallback_random": True, "size_asserts": False, "realize_reads_threshold": 0}
     options["cpp_wrapper" if agent.args.device == "cpu" else "triton.cudagraphs"] = True
     compiled_update: Any = torch.compile(agent.update, fullgraph=True, options=options)
 
@@ -454,14 +454,15 @@ def seed_generators(seed: int) -> int:
     seed %= 2**32
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(seed)  # 100 times faster than torch.manual_seed
     return seed
 
 
 @contextlib.contextmanager
-def fork_generators() -> Iterator[None]:
+def fork_generators() -> Iterator:
     """Restore the global generators after the block."""
-    gpu_count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    gpu_count = len(torch.cuda.default_generators)  # 0 until CUDA is in use
     with torch.random.fork_rng(devices=range(gpu_count)), contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -496,7 +497,7 @@ def evaluate_policy(agent: Agent, env: Any, video_directory: Path | None = None)
     true_values = []
     for episode_index in range(args.eval_episodes or Args.eval_episodes):
         obs, _ = env.reset(seed=seed_generators(1000 * args.seed + episode_index))
-        rewards: list[float] = []
+        rewards: list = []
         terminated = truncated = False
         while not (terminated or truncated or len(rewards) == MAX_EVAL_STEPS):
             observations.append(obs)
@@ -508,7 +509,6 @@ def evaluate_policy(agent: Agent, env: Any, video_directory: Path | None = None)
             break
     if video_directory:
         env.stop_recording()
-
     obs_batch = torch.tensor(np.array(observations), dtype=torch.float32, device=args.device)
     q_predicted = agent.predict_values(obs_batch).mean().item()
     return {
@@ -552,7 +552,7 @@ class Run:
         }
         self.reward_threshold = np.float64(getattr(env.spec, "reward_threshold", None))  # None: NaN
         self.step = 0
-        self.rows: list[dict] = []
+        self.rows: list = []
         self.wandb_run: Any = None
         self.is_stopped = False
         self.is_finished = (self.directory / "summary.json").exists()

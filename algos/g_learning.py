@@ -46,26 +46,22 @@ ALGORITHM = "g_learning"
 MIN_BETA = 1e-100  # stands for 0
 MAX_BETA = 1e100  # stands for infinity
 NOISE_WINDOW = 1000  # samples in the moving average of (5)
-STEPS_SPEC = tyro.constructors.PrimitiveConstructorSpec(
+ACCEPTS_1E6 = tyro.constructors.PrimitiveConstructorSpec(
     nargs=1,
     metavar="INT",
-    instance_from_str=lambda texts: float(texts[0]),  # accepts 1e6
+    instance_from_str=lambda tokens: float(tokens[0]),  # pydantic rejects a fraction
     is_instance=lambda value: isinstance(value, int),
     str_from_instance=lambda value: [str(value)],
 )
-Steps = Annotated[PositiveInt, STEPS_SPEC]
+Steps = Annotated[PositiveInt, ACCEPTS_1E6]
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 EnvFactory = Callable[[], gym.Env]
+VALIDATION = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
 
 
-@pydantic.dataclasses.dataclass(
-    config={"extra": "forbid", "allow_inf_nan": False, "validate_assignment": True}
-)
+@pydantic.dataclasses.dataclass(config=VALIDATION)
 class Args:
-    """Train tabular G-learning on an env with Discrete observations and actions."""
-
     # Experiment
-
     env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "FrozenLake-v1"  # id or module:id
     seed: NonNegativeInt = 1  # seed of every random number generator
     total_timesteps: Steps = 250_000  # env steps
@@ -76,7 +72,6 @@ class Args:
     exp_name: str = ALGORITHM  # names the W&B group and the default run directory
 
     # Algorithm
-
     gamma: Annotated[float, Field(ge=0, lt=1)] = 0.95  # discount factor
     omega: UnitInterval = 0.6  # exponent in (3)
     k: NonNegativeFloat | Literal["auto"] = "auto"  # slope in (4), or auto for (5)
@@ -173,7 +168,7 @@ class Agent:
         self.previous_outcomes[state, action] = outcome
 
 
-def run_training_loop(agent: Agent, env: gym.Env, eval_env: gym.Env | None, run: "Run") -> None:
+def run_training_loop(agent: Agent, env: Any, eval_env: gym.Env | None, run: "Run") -> None:
     args = agent.args
     k = None if args.k == "auto" else args.k
     state, _ = env.reset(seed=args.seed)
@@ -182,10 +177,12 @@ def run_training_loop(agent: Agent, env: gym.Env, eval_env: gym.Env | None, run:
         beta = compute_beta(args.beta, k, step, agent.noise)
         action = agent.sample_action(state, beta)
         next_state, reward, terminated, truncated, _ = env.step(action)
+        if not math.isfinite(reward):
+            raise UsageError(f"the reward must be finite, got {reward}")
         discount = 0.0 if terminated else args.gamma  # a truncation still bootstraps
-        agent.update(state, action, Outcome(-float(reward), discount, next_state), beta)
+        agent.update(state, action, Outcome(-reward, discount, next_state), beta)
         state = next_state
-        rewards.append(float(reward))
+        rewards.append(reward)
 
         if terminated or truncated:
             run.log_episode(step, rewards, metrics={})
@@ -228,7 +225,10 @@ MUTABLE_KEYS = {"script", "args", "versions", "run_dir", "capture_video", "track
 
 def make_env(args: Args, env_fn: EnvFactory | None = None) -> Any:
     """Create the env as the agent sees it, with states and actions that count from 0."""
-    env = validate_rewards(env_fn() if env_fn else gym.make(args.env))
+    env = env_fn() if env_fn else gym.make(args.env)
+    if env.has_wrapper_attr("update_running_mean"):
+        raise UsageError("remove NormalizeObservation and NormalizeReward, whose statistics drift")
+    env = gym.wrappers.TransformReward(env, lambda reward: np.asarray(reward, float).item())
     states = env.observation_space
     actions = env.action_space
     if not (isinstance(states, Discrete) and isinstance(actions, Discrete)):
@@ -285,7 +285,7 @@ def select_greedy_actions(table: np.ndarray, prior: np.ndarray) -> np.ndarray:
     return (is_greedy * prior).argmax(axis=-1)
 
 
-def evaluate_policy(agent: Agent, env: gym.Env) -> dict[str, Any]:
+def evaluate_policy(agent: Agent, env: Any) -> dict[str, Any]:
     """Return the greedy policy's mean return, and the bias of its values against Monte Carlo."""
     args = agent.args
     actions = select_greedy_actions(agent.table, agent.prior)
@@ -300,7 +300,7 @@ def evaluate_policy(agent: Agent, env: gym.Env) -> dict[str, Any]:
             while not (terminated or truncated or len(rewards) == MAX_EVAL_STEPS):
                 states.append(state)
                 state, reward, terminated, truncated, _ = env.step(actions[state])
-                rewards.append(float(reward))
+                rewards.append(reward)
             episode_returns.append(sum(rewards))
             true_values += compute_discounted_returns(rewards, args.gamma, terminated)
             if len(rewards) == MAX_EVAL_STEPS:
@@ -338,20 +338,6 @@ def seed_generators(seed: int) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         yield
-
-
-def validate_rewards(env: gym.Env) -> gym.Env:
-    """Wrap env so that each reward is a finite float in the env's own units."""
-    if env.has_wrapper_attr("update_running_mean"):
-        raise UsageError("remove NormalizeObservation and NormalizeReward, whose statistics drift")
-
-    def convert_reward(reward: Any) -> float:
-        value = float(np.asarray(reward).item())
-        if not math.isfinite(value):
-            raise UsageError(f"the reward must be finite, got {value}")
-        return value
-
-    return gym.wrappers.TransformReward(env, convert_reward)
 
 
 def build_config(args: Any, factory_env: gym.Env | None = None) -> dict[str, Any]:
@@ -454,14 +440,10 @@ class Run:
 
 
 def parse_args(args_type: type, argv: list[str]) -> Any:
-    """Parse argv, which may also have a boolean in the form --flag=True that W&B sweeps use."""
-    arguments = []
-    for argument in argv:
-        name, _, value = argument.lower().removeprefix("--").replace("-", "_").partition("=")
-        if isinstance(getattr(args_type, name, None), bool) and value in ("true", "false"):
-            argument = f"--{name}" if value == "true" else f"--no_{name}"
-        arguments.append(argument)
-    return tyro.cli(args_type, args=arguments)
+    # Sweep tools write booleans as --flag=True and --flag=False.
+    argv = [re.sub("(?i)^--(.+)=true$", r"--\1", argument) for argument in argv]
+    argv = [re.sub("(?i)^--(.+)=false$", r"--no-\1", argument) for argument in argv]
+    return tyro.cli(args_type, args=argv)
 
 
 def main(env_fn: EnvFactory | None = None) -> None:

@@ -37,30 +37,26 @@ import gymnasium as gym
 import numpy as np
 import pydantic
 import tyro
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, flatdim
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from tqdm import tqdm
 
 ALGORITHM = "hill_climbing"
-STEPS_SPEC = tyro.constructors.PrimitiveConstructorSpec(
+ACCEPTS_1E6 = tyro.constructors.PrimitiveConstructorSpec(
     nargs=1,
     metavar="INT",
-    instance_from_str=lambda texts: float(texts[0]),  # accepts 1e6
+    instance_from_str=lambda tokens: float(tokens[0]),  # pydantic rejects a fraction
     is_instance=lambda value: isinstance(value, int),
     str_from_instance=lambda value: [str(value)],
 )
-Steps = Annotated[PositiveInt, STEPS_SPEC]
+Steps = Annotated[PositiveInt, ACCEPTS_1E6]
 EnvFactory = Callable[[], gym.Env]
+VALIDATION = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
 
 
-@pydantic.dataclasses.dataclass(
-    config={"extra": "forbid", "allow_inf_nan": False, "validate_assignment": True}
-)
+@pydantic.dataclasses.dataclass(config=VALIDATION)
 class Args:
-    """Train a linear policy by hill climbing."""
-
     # Experiment
-
     env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "CartPole-v1"  # id or module:id
     seed: NonNegativeInt = 1  # seed of every random number generator
     total_timesteps: Steps = 500_000  # env steps
@@ -72,7 +68,6 @@ class Args:
     exp_name: str = ALGORITHM  # names the W&B group and the default run directory
 
     # Algorithm
-
     gamma: Annotated[float, Field(ge=0, le=1)] = 0.99  # discount factor
     noise_scale: NonNegativeFloat = 0.5  # initial std of the noise, and of the weights
     noise_factor: Annotated[float, Field(ge=1)] = 8.0  # 1 fixes the std (paper: 2)
@@ -80,7 +75,6 @@ class Args:
     noise_max: NonNegativeFloat = 4.0  # upper bound on the std (paper: 2)
 
     # Extensions
-
     single_feature: bool = True  # perturb the weights of one observation feature at a time
     normalize_weights: bool = True  # for Discrete actions, scale the best weights to an RMS of 1
     escape_plateaus: bool = True  # a tie below the env's reward_threshold increases the std
@@ -94,11 +88,12 @@ class Args:
 class Agent:
     def __init__(self, env: Any, args: Args) -> None:
         self.args = args
-        self.is_discrete = isinstance(env.env.action_space, Discrete)
-        self.reward_threshold = get_reward_threshold(env)
+        self.is_discrete = isinstance(env.action_space, Discrete)
+        threshold = getattr(env.unwrapped.spec, "reward_threshold", None)
+        self.reward_threshold = math.inf if threshold is None else threshold
         self.rng = np.random.default_rng([args.seed, 1])  # independent of the env's generator
         self.noise_std = args.noise_scale
-        shape = env.action_space.shape + env.observation_space.shape  # [action_dim, obs_dim]
+        shape = (flatdim(env.action_space), flatdim(env.observation_space))
         self.best_weights = self.rng.normal(scale=self.noise_std, size=shape)
         self.best_return = -math.inf
         self.failure_count = 0  # since the last success
@@ -134,15 +129,26 @@ class Agent:
                 self.best_weights = weights / np.sqrt(np.mean(weights**2))
 
 
+def select_action(weights: np.ndarray, obs: np.ndarray, space: Any) -> Any:
+    outputs = weights @ obs
+    if isinstance(space, Discrete):
+        return int(space.start + outputs.argmax())
+    action = space.low + (space.high - space.low) * (outputs.reshape(space.shape) + 1) / 2
+    return action.clip(space.low, space.high).astype(space.dtype)
+
+
 def run_episode(
-    weights: np.ndarray, env: gym.Env, seed: int | None = None, max_steps: float = math.inf
+    weights: np.ndarray, env: Any, seed: int | None = None, max_steps: float = math.inf
 ) -> list[float] | None:
     """Return the rewards of one episode, or None if it is longer than max_steps."""
     obs, _ = env.reset(seed=seed)
     rewards: list[float] = []
     while len(rewards) < max_steps:
-        obs, reward, terminated, truncated, _ = env.step(weights.dot(obs))
-        rewards.append(float(reward))
+        action = select_action(weights, obs, env.action_space)
+        obs, reward, terminated, truncated, _ = env.step(action)
+        if not (math.isfinite(reward) and np.isfinite(obs).all()):
+            raise UsageError(f"the reward and observation must be finite, got {reward} and {obs}")
+        rewards.append(reward)
         if terminated or truncated or len(rewards) == MAX_EPISODE_LENGTH:
             return rewards
     return None
@@ -194,40 +200,18 @@ MUTABLE_KEYS = {"script", "args", "versions", "run_dir", "capture_video", "track
 
 
 def make_env(args: Args, env_fn: EnvFactory | None = None) -> gym.Env:
-    """Create the env as the agent sees it: flat observations, and `weights @ obs` as the action."""
     module = "pybullet_envs_gymnasium:" if re.fullmatch(r"\w+BulletEnv-v0", args.env) else ""
     options: dict[str, Any] = {"render_mode": "rgb_array"} if args.capture_video else {}
-    env = validate_rewards(env_fn() if env_fn else gym.make(module + args.env, **options))
-    obs_space = env.observation_space
-    space: Any = env.action_space
+    env = env_fn() if env_fn else gym.make(module + args.env, **options)
+    if env.has_wrapper_attr("update_running_mean"):
+        raise UsageError("remove NormalizeObservation and NormalizeReward, whose statistics drift")
+    env = gym.wrappers.TransformReward(env, lambda reward: np.asarray(reward, float).item())
+    space = env.action_space
     is_box = isinstance(space, Box) and space.is_bounded() and space.dtype.kind == "f"
     if not (is_box or isinstance(space, Discrete)):
         raise UsageError(f"action_space must be Discrete or a bounded float Box, got {space}")
-
-    def convert_obs(obs: Any) -> Any:
-        if isinstance(obs_space, Discrete) and np.asarray(obs).item() not in obs_space:
-            raise UsageError(f"the observation must be in {obs_space}, got {obs}")
-        features: Any = gym.spaces.flatten(obs_space, obs)
-        if not np.isfinite(features).all():
-            raise UsageError(f"the observation must be finite, got {obs}")
-        return features
-
-    def convert_action(outputs: np.ndarray) -> Any:
-        if not is_box:
-            return int(space.start + outputs.argmax())
-        action = space.low + (space.high - space.low) * (outputs.reshape(space.shape) + 1) / 2
-        return action.clip(space.low, space.high).astype(space.dtype)
-
-    feature_space = Box(-np.inf, np.inf, shape=(gym.spaces.flatdim(obs_space),))
-    output_space = Box(-np.inf, np.inf, shape=(gym.spaces.flatdim(space),))
-    env = gym.wrappers.TransformObservation(env, convert_obs, feature_space)
     env.reset(seed=args.seed)  # also discards PyBullet's first episode, which is not reproducible
-    return gym.wrappers.TransformAction(env, convert_action, output_space)
-
-
-def get_reward_threshold(env: gym.Env) -> float:
-    spec = env.unwrapped.spec
-    return math.inf if spec is None or spec.reward_threshold is None else spec.reward_threshold
+    return gym.wrappers.FlattenObservation(env)
 
 
 def evaluate_policy(agent: Agent, env: Any, run: "Run") -> dict[str, Any]:
@@ -264,20 +248,6 @@ def seed_generators(seed: int) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         yield
-
-
-def validate_rewards(env: gym.Env) -> gym.Env:
-    """Wrap env so that each reward is a finite float in the env's own units."""
-    if env.has_wrapper_attr("update_running_mean"):
-        raise UsageError("remove NormalizeObservation and NormalizeReward, whose statistics drift")
-
-    def convert_reward(reward: Any) -> float:
-        value = float(np.asarray(reward).item())
-        if not math.isfinite(value):
-            raise UsageError(f"the reward must be finite, got {value}")
-        return value
-
-    return gym.wrappers.TransformReward(env, convert_reward)
 
 
 def build_config(args: Any, factory_env: gym.Env | None = None) -> dict[str, Any]:
@@ -380,14 +350,10 @@ class Run:
 
 
 def parse_args(args_type: type, argv: list[str]) -> Any:
-    """Parse argv, which may also have a boolean in the form --flag=True that W&B sweeps use."""
-    arguments = []
-    for argument in argv:
-        name, _, value = argument.lower().removeprefix("--").replace("-", "_").partition("=")
-        if isinstance(getattr(args_type, name, None), bool) and value in ("true", "false"):
-            argument = f"--{name}" if value == "true" else f"--no_{name}"
-        arguments.append(argument)
-    return tyro.cli(args_type, args=arguments)
+    # Sweep tools write booleans as --flag=True and --flag=False.
+    argv = [re.sub("(?i)^--(.+)=true$", r"--\1", argument) for argument in argv]
+    argv = [re.sub("(?i)^--(.+)=false$", r"--no-\1", argument) for argument in argv]
+    return tyro.cli(args_type, args=argv)
 
 
 def main(env_fn: EnvFactory | None = None) -> None:

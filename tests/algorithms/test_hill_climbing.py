@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 from helpers import ROOT, read_metrics, read_summary, run_main, train
-from hill_climbing import Agent, Args, make_env, parse_args
+from hill_climbing import Agent, Args, make_env, parse_args, select_action
 from stub_envs import register_stub_env
 
 
@@ -94,9 +94,8 @@ def test_defaults_solve_cartpole_and_stop():
 
 def test_box_actions_are_rescaled_and_clipped():
     space = Box(np.float32([0, -10, 2]), np.float32([1, 30, 2]))
-    env = make_env(Args(env=register_stub_env("hill_climbing", action_space=space)))
-    env.step(np.array([7, 0.5, -1]))
-    assert env.unwrapped.recorded_actions[0].tolist() == [1, 20, 2]
+    weights = np.array([[7], [0.5], [-1]])
+    assert select_action(weights, np.ones(1), space).tolist() == [1, 20, 2]
 
 
 def test_long_episode_is_evaluated_whole_and_trained_within_the_budget():

@@ -47,7 +47,7 @@ def make_factory(script, **overrides):
 
 def test_shared_code_is_identical():
     sources = [(ROOT / f"algos/{script}.py").read_text() for script in NUMPY_SCRIPTS]
-    for pattern in (r"STEPS_SPEC =.*?\nSteps", r"RUN_FORMAT =.*?\n\n", r"class UsageError.*"):
+    for pattern in (r"ACCEPTS_1E6 =.*?\nSteps", r"RUN_FORMAT =.*?\n\n", r"class UsageError.*"):
         assert len({re.search(pattern, source, re.DOTALL)[0] for source in sources}) == 1
 
 
@@ -87,13 +87,13 @@ def test_normalizing_wrapper_is_rejected(script, wrapper):
         train(script, lambda: gym.wrappers.RecordEpisodeStatistics(env))
 
 
-@for_both_scripts
 @pytest.mark.parametrize(
-    ("overrides", "expected_message"),
+    ("script", "overrides", "expected_message"),
     [
-        ({"reward_function": lambda t, _: np.nan if t == 2 else 1}, "must be finite, got nan"),
-        ({"observation_function": lambda t: -(t == 2)}, r"must be in Discrete\(2\), got -1"),
-        ({"observation_function": lambda t: t}, r"must be in Discrete\(2\), got 2"),
+        ("hill_climbing", {"reward_function": lambda t, _: np.nan if t == 2 else 1}, "got nan"),
+        ("g_learning", {"reward_function": lambda t, _: np.nan if t == 2 else 1}, "got nan"),
+        ("g_learning", {"observation_function": lambda t: -(t == 2)}, r"Discrete\(2\), got -1"),
+        ("g_learning", {"observation_function": lambda t: t}, r"Discrete\(2\), got 2"),
     ],
 )
 def test_invalid_step_is_rejected(script, overrides, expected_message):
@@ -141,7 +141,7 @@ def test_run_restarts_until_finished_and_is_then_only_loaded(script):
 @for_both_scripts
 def test_renamed_copy_runs_alone(script):
     shutil.copy(ROOT / f"algos/{script}.py", "mine.py")
-    argv = build_argv(script, total_timesteps="1e2", track="FALSE", exp_name="true")
+    argv = build_argv(script, total_timesteps="1e2", track="FALSE")
     result = run_subprocess("-Ximporttime", "mine.py", *argv, PYTHONPATH="")
     assert not re.search(r"\| +(torch|wandb|numba)$", result.stderr, re.MULTILINE)
     expected = {"format": 3, "script": "mine", "algorithm": script}
