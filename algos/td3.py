@@ -504,15 +504,15 @@ def make_env(args: Args, env_fn: EnvFactory | None = None) -> gym.Env:
         raise UsageError("remove NormalizeObservation and NormalizeReward; --normalize does both")
     env.reset(seed=0)  # discard PyBullet's first episode, which is not reproducible
     env = gym.wrappers.TransformReward(env, lambda reward: np.asarray(reward, float).item())
-    space = env.action_space
-    if not (isinstance(space, Box) and space.is_bounded() and space.dtype.kind == "f"):
-        raise UsageError(f"action_space must be a bounded float Box, got {space}; see dqn.py")
+    box = env.action_space
+    if not (isinstance(box, Box) and box.is_bounded() and box.dtype.kind == "f"):
+        raise UsageError(f"action_space must be a bounded float Box, got {box}; see dqn.py")
 
     def rescale_action(action: np.ndarray) -> np.ndarray:
-        action = space.low + (space.high - space.low) * (action.reshape(space.shape) + 1) / 2
-        return action.clip(space.low, space.high).astype(space.dtype)
+        action = (box.high + box.low + (box.high - box.low) * action.reshape(box.shape)) / 2
+        return action.clip(box.low, box.high).astype(box.dtype)
 
-    env = gym.wrappers.TransformAction(env, rescale_action, Box(-1, 1, shape=(space.low.size,)))
+    env = gym.wrappers.TransformAction(env, rescale_action, Box(-1, 1, shape=(box.low.size,)))
     return gym.wrappers.FlattenObservation(env)
 
 
