@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,9 @@ torch.set_num_threads(1)  # as in train; spinning threads would slow the other t
 @pytest.fixture(autouse=True)
 def isolate_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    yield
+    if "wandb" in sys.modules:  # its session would keep this directory and these variables
+        sys.modules["wandb"].teardown()
 
 
 @pytest.fixture
