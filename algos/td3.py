@@ -87,7 +87,7 @@ class Args:
     hidden: PositiveInt = 128  # units per hidden layer (paper: 400, 300)
     batch_size: PositiveInt = 128  # transitions per batch (paper: 100)
     buffer_size: Steps = 1_000_000  # capacity of the replay buffer
-    learning_starts: Annotated[NonNegativeInt, ACCEPTS_1E6] = 5_000  # random steps (paper: 1e3/1e4)
+    learning_starts: Annotated[NonNegativeInt, ACCEPTS_1E6] = 5_000  # warm-up (paper: 1e3 or 1e4)
     tau: UnitInterval = 0.005  # Polyak averaging coefficient of the targets
     noise: Literal["gaussian", "ou", "param"] = "gaussian"  # type of exploration noise
     # std of the exploration noise, for actions in [-1, 1] (paper: 0.1)
