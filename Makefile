@@ -6,7 +6,7 @@ train: .venv/installed
 	$(BIN)/python algos/td3.py --env HopperBulletEnv-v0 --expl-noise 0.02 $(FLAGS)
 
 test: .venv/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 check: .venv/installed
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from functools import partial
@@ -12,6 +13,10 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # subprocesses find stub_
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # as in train; spinning threads would slow the other test process
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would traverse the objects of every imported library
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -143,6 +144,16 @@ def get_known_env_id(script, name):
 
 def get_kill_env_id(script):
     return f"stub_envs:stubs/KillAtStep{DEFAULT_ENV_IDS[script]}"
+
+
+def run_forked(script, flags, **environment):
+    """Run a command line in a fork, which need not import torch again. Return its exit code."""
+    argv = [script, *build_argv(script, **flags)]
+    process = multiprocessing.get_context("fork").Process(target=run_main, args=argv)
+    with mock.patch.dict(os.environ, environment):
+        process.start()
+    process.join()
+    return process.exitcode
 
 
 def run_script(script, flags, **environment):

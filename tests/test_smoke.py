@@ -9,6 +9,7 @@ from helpers import (
     TORCH_SCRIPTS,
     build_argv,
     parametrize_scripts,
+    read_config,
     read_summary,
     run_subprocess,
 )
@@ -20,8 +21,9 @@ def test_copied_script_trains_without_optional_imports(script):
     result = run_subprocess("-Ximporttime", "mine.py", *build_argv(script), PYTHONPATH="")
     assert "Run directory: run" in result.stdout
     assert read_summary()["global_step"] >= 60
+    assert (read_config()["script"], read_config()["algorithm"]) == ("mine", script)
     imported = set(re.findall(r"\| +([\w.]+)$", result.stderr, re.M))
-    assert not imported & {"wandb", "moviepy", "pybullet"}
+    assert not imported & {"wandb", "moviepy", "pybullet", "numba"}
     assert ("torch" in imported) == (script in TORCH_SCRIPTS)
 
 

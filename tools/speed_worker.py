@@ -1,7 +1,7 @@
 """The code that speed.py runs in its child processes: an env that counts steps, and the baselines.
 
 A script reaches the env through `--env speed_worker:Counted-v0`. As a command, this file trains a
-baseline on that env: speed_worker.py LIBRARY CONFIG_JSON
+baseline on that env: speed_worker.py env | published CONFIG_JSON | LIBRARY CONFIG_JSON
 """
 
 import importlib
@@ -17,20 +17,8 @@ import gymnasium as gym
 import numpy as np
 
 UNLIMITED_STEPS = 10**9
-
-
-class ImageEnv(gym.Env):
-    """84x84 observations at no simulation cost."""
-
-    observation_space = gym.spaces.Box(0, 255, shape=(84, 84), dtype=np.uint8)
-    action_space = gym.spaces.Box(-1, 1, shape=(3,))
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
-        super().reset(seed=seed)
-        return self.step(None)[0], {}
-
-    def step(self, action: Any) -> tuple:
-        return self.np_random.integers(256, size=(84, 84), dtype=np.uint8), 1.0, False, False, {}
+# The settings of the RL Zoo's TD3 on PyBullet that affect its speed.
+PUBLISHED_FLAGS = {"net_arch": [400, 300], "batch_size": 100, "layer_norm": False}
 
 
 class CountSteps(gym.Wrapper):
@@ -52,7 +40,6 @@ def make_counted_env() -> gym.Env:
     return CountSteps(gym.make(module + env_id, disable_env_checker=True))
 
 
-gym.register("Image-v0", f"{__name__}:ImageEnv", max_episode_steps=100)
 gym.register("Counted-v0", f"{__name__}:make_counted_env")
 
 
@@ -77,7 +64,7 @@ def train_baseline(library_name: str, algorithm: str, flags: dict[str, Any]) -> 
     env = make_counted_env()
     shared_names = ["learning_starts", "batch_size", "learning_rate", "gamma", "device"]
     settings = {name: flags[name] for name in shared_names}
-    settings["policy_kwargs"] = {"net_arch": [flags["hidden"]] * 2}
+    settings["policy_kwargs"] = {"net_arch": flags.get("net_arch", [flags["hidden"]] * 2)}
     if "dqn" in algorithm:  # neither library has Double DQN, which costs one more forward pass
         model = library.DQN(
             "MlpPolicy",
@@ -99,7 +86,8 @@ def train_baseline(library_name: str, algorithm: str, flags: dict[str, Any]) -> 
             action_noise=NormalActionNoise(noise_mean, noise_mean + flags["expl_noise"]),
             **settings,
         )
-    if library_name != "sbx":  # SBX cannot normalize a single layer, so it does less work
+    # SBX cannot normalize a single layer, so it does less work.
+    if flags["layer_norm"] and library_name != "sbx":
         for name, network in list(model.policy.named_modules()):
             if isinstance(network, torch.nn.Sequential) and re.search(r"\.(q_net|qf\d|mu)$", name):
                 network.insert(1, torch.nn.LayerNorm(flags["hidden"], elementwise_affine=False))
@@ -111,4 +99,7 @@ if __name__ == "__main__":
         step_env_alone()
     else:
         config = json.loads(Path(sys.argv[2]).read_text())
-        train_baseline(sys.argv[1], config["algorithm"], config["args"])
+        if sys.argv[1] == "published":
+            train_baseline("stable_baselines3", "td3", config["args"] | PUBLISHED_FLAGS)
+        else:
+            train_baseline(sys.argv[1], config["algorithm"], config["args"])

@@ -207,11 +207,11 @@ def test_training_finds_the_optimum_of_any_box(script, box):
     def compute_reward(t, action):
         return -np.mean(np.square((action - optimum) / width))
 
-    flags = {"learning_starts": 300, "learning_rate": 0.01, "hidden": 32}
+    flags = {"learning_starts": 250, "learning_rate": 0.01, "hidden": 32}
     if script == "hill_climbing":
         flags = {"noise_min": 0.01, "noise_scale": 0.1, "noise_max": 0.1}
     env = register_stub_env(
         script, action_space=box, reward_function=compute_reward, terminate_at=1
     )
-    train(script, env=env, total_timesteps=800, **flags)
+    train(script, env=env, total_timesteps=500, **flags)
     assert read_summary()["eval/return"] > -0.01  # the center of the box returns -0.02 or -0.04

@@ -127,8 +127,8 @@ def test_parameter_noise_converges_to_the_kl_of_epsilon_greedy(script, initial_s
 
 def test_double_dqn_overestimates_less_under_the_defaults():
     """Every true value is 0, so the predicted value is the bias."""
-    flags = {"env": "known_answer_envs:NoisyActions32-v0", "gamma": 0.9, "eval_episodes": 1}
-    flags |= {"total_timesteps": 10_000, "eval_every": 2_000}
+    flags = {"env": "noisy_actions:NoisyActions32-v0", "gamma": 0.9, "eval_episodes": 1}
+    flags |= {"total_timesteps": 5_000, "eval_every": 1_000}
     bias = {}
     for script in DQN_SCRIPTS:
         module = importlib.import_module(script)

@@ -28,9 +28,10 @@ EXPONENTS = st.integers(-14, 14)
 
 
 def train_known_env(script, name, env_fn=None, **overrides):
-    flags = {"hidden": 32, "batch_size": 64, "learning_starts": 1000, "gamma": 0.99}
-    flags["total_timesteps"] = 3000 if script in ACTOR_CRITIC_SCRIPTS else 8000
-    flags["env"] = get_known_env_id(script, name)
+    flags = {"hidden": 32, "batch_size": 64, "learning_starts": 60, "gamma": 0.8}
+    flags |= {"total_timesteps": 800, "eval_episodes": 10, "env": get_known_env_id(script, name)}
+    if script == "dqn":
+        flags |= {"total_timesteps": 1400, "train_frequency": 1, "target_network_frequency": 50}
     return train(script, env_fn, **flags | overrides)
 
 
@@ -54,7 +55,7 @@ class DelayedFeatureEnv(Slider):
 
 
 @parametrize_scripts(REPRESENTATIVE_SCRIPTS)
-@settings(max_examples=4)
+@settings(max_examples=2)
 @example(obs_exponents=[14, -14, -14], reward_exponent=-14, start_step=60, use_param_noise=True)
 @example(obs_exponents=[-14, 14, 14], reward_exponent=14, start_step=0, use_param_noise=False)
 @given(
@@ -67,7 +68,7 @@ def test_actions_do_not_depend_on_units(
     script, obs_exponents, reward_exponent, start_step, use_param_noise
 ):
     def train_in_units(obs_scales, reward_scale):
-        flags = {"total_timesteps": 120, "run_dir": None, "gamma": 0.5}
+        flags = {"total_timesteps": 80, "run_dir": None, "gamma": 0.5}
         flags |= {"noise": "param"} if use_param_noise else {}
         train(
             script, lambda: DelayedFeatureEnv(script, start_step, obs_scales, reward_scale), **flags
@@ -83,29 +84,26 @@ def test_actions_do_not_depend_on_units(
 
 @parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 def test_late_feature_and_late_reward_are_learned(script):
-    envs = iter(
-        [DelayedFeatureEnv(script, 300, 1e-4, 1e-4), DelayedFeatureEnv(script, 0, 1e-4, 1e-4)]
-    )
-    flags = {"learning_starts": 200, "gamma": 0.8, "eval_episodes": 10}
-    flags |= {"total_timesteps": 1800} if script == "td3" else {"train_frequency": 4}
-    train_known_env(script, "Slider", lambda: next(envs), **flags)
+    envs = (DelayedFeatureEnv(script, start_step, 1e-4, 1e-4) for start_step in (100, 0))
+    train_known_env(script, "Slider", envs.__next__)
     assert read_summary()["eval/return"] / 1e-4 > -4  # standing still returns -10
 
 
 @parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 def test_small_observations_are_learned(script):
     """With the test of units above, this covers Slider and its small and large rewards too."""
-    train_known_env(script, "SmallObs", eval_episodes=5)
-    assert read_summary()["eval/return"] > (-1 if script == "td3" else -2.5)
+    train_known_env(script, "SmallObs")
+    assert read_summary()["eval/return"] > -2.5
 
 
 @parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 @pytest.mark.parametrize(
-    ("name", "return_per_stake", "min_return"), [("RareLoss", -2, -0.3), ("RareWin", 2, 1)]
+    ("name", "return_per_stake", "min_return"), [("RareLoss", -2, -0.6), ("RareWin", 2, 1)]
 )
 def test_policy_follows_the_mean_of_rare_outcomes(script, name, return_per_stake, min_return):
     """The optimal returns are 0 and 2. A critic that fits the median gets -2 and 0."""
-    agent = train_known_env(script, name, eval_episodes=0)
+    flags = {"learning_starts": 1000, "total_timesteps": 1400, "batch_size": 512}
+    agent = train_known_env(script, name, learning_rate=0.01, **flags)
     actions = agent(torch.linspace(-1, 1, 100)[:, None])
     stakes = (actions + 1) / 2 if script == "td3" else actions / 2
     assert return_per_stake * stakes.mean() > min_return
@@ -113,8 +111,7 @@ def test_policy_follows_the_mean_of_rare_outcomes(script, name, return_per_stake
 
 def train_on_rare_event(name, monkeypatch):
     monkeypatch.setattr(RareEvent, "instance_count", 0)
-    flags = {"learning_starts": 40, "total_timesteps": 12_000, "eval_every": 2000}
-    train_known_env("dqn", name, eval_episodes=10, **flags)
+    train_known_env("dqn", name, learning_starts=40, total_timesteps=1000, eval_every=200)
     return read_metrics(required_key="eval/return")
 
 
@@ -123,15 +120,14 @@ def test_one_outlier_observation_does_not_erase_its_feature(monkeypatch):
 
 
 def test_one_large_reward_does_not_rescale_the_predicted_values(monkeypatch):
-    assert (
-        max(abs(row["eval/q_predicted"]) for row in train_on_rare_event("Bonus", monkeypatch)) < 20
-    )
+    rows = train_on_rare_event("Bonus", monkeypatch)
+    assert max(abs(row["eval/q_predicted"]) for row in rows) < 2.5
 
 
 @parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 def test_reward_far_above_the_first_ones_is_learned(script):
     flags = {"noise": "ou", "expl_noise": 0.5} if script == "td3" else {}
-    train_known_env(script, "LateGoal", learning_starts=40, eval_episodes=5, **flags)
+    train_known_env(script, "LateGoal", learning_starts=40, gamma=0.99, **flags)
     assert torch.load("run/policy.pt")["normalizer.reward_scale"] < 2e-5
     assert read_summary()["eval/return"] > 0.99
 

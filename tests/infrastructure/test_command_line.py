@@ -14,8 +14,8 @@ from helpers import (
     get_exit_message,
     parametrize_scripts,
     read_summary,
+    run_forked,
     run_main,
-    run_subprocess,
     train,
 )
 from stub_envs import register_stub_env
@@ -93,8 +93,7 @@ def test_tilde_in_a_path_is_the_home_directory(monkeypatch, tmp_path, capsys):
 
 def test_env_from_the_working_directory_gets_a_legal_directory_name():
     shutil.copy(ROOT / "tests/stub_envs.py", "mine.py")
-    argv = build_argv("dqn", env="mine:stubs/KillAtStepCartPole-v1", run_dir=None)
-    run_subprocess(ROOT / "algos/dqn.py", *argv, PYTHONPATH="")
+    run_forked("dqn", {"env": "mine:stubs/KillAtStepCartPole-v1", "run_dir": None})
     (directory,) = Path("runs").iterdir()
     assert directory.name.startswith("dqn-mine-stubs-KillAtStepCartPole-v1-1-")
     assert read_summary(directory)["global_step"] == 60

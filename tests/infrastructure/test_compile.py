@@ -10,13 +10,11 @@ from helpers import (
     load_weights,
     parametrize_scripts,
     read_results,
-    read_summary,
+    run_forked,
     run_main,
     run_script,
     train,
 )
-
-LONG_RUN = {"total_timesteps": 20_000, "learning_starts": 19_990, "train_frequency": 1}
 
 
 @parametrize_scripts(TORCH_SCRIPTS)
@@ -40,10 +38,11 @@ def test_default_run_is_long_enough_to_compile(script, monkeypatch):
 
 def test_compiled_run_matches_eager_and_resumes_exactly_after_sigkill(capsys):
     flags = {"env": get_kill_env_id("td3"), "total_timesteps": 200, "eval_every": 60}
+    flags["critics"] = 1  # A second critic adds nothing here but compilation time.
     train("td3", run_dir="eager", **flags)
     train("td3", run_dir="uninterrupted", compile=True, **flags)
     assert load_weights("uninterrupted") == pytest.approx(load_weights("eager"), abs=1e-3)
-    assert run_script("td3", flags | {"compile": True}, KILL_AT="170").returncode == -9
+    assert run_forked("td3", flags | {"compile": True}, KILL_AT="170") == -9
     capsys.readouterr()
     run_main("td3", "--run-dir", "run")
     assert "step 120" not in capsys.readouterr().out
@@ -51,11 +50,11 @@ def test_compiled_run_matches_eager_and_resumes_exactly_after_sigkill(capsys):
 
 
 def test_missing_compiler_falls_back_to_eager(tmp_path):
-    result = run_script(
-        "dqn", LONG_RUN, CXX="/nowhere", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "c")
-    )
+    flags = {"env": get_kill_env_id("dqn"), "total_timesteps": 80_000}
+    environment = {"CXX": "/nowhere", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    result = run_script("dqn", flags, KILL_AT="60", PYTHONUNBUFFERED="1", **environment)
     assert result.stdout.count("Training eagerly") == 1
-    assert read_summary()["global_step"] == 20_000
+    assert result.returncode == -9
 
 
 def test_untraceable_network_falls_back_to_eager_unless_forced(monkeypatch, capsys):

@@ -20,18 +20,18 @@ from helpers import (
 from stub_envs import make_stub_env, register_stub_env
 
 
-def train_to_convergence(script, **env_options):
+def train_to_convergence(script, step_count, **env_options):
     flags = {"target_network_frequency": 5, "train_frequency": 1}
     if script in ("ddpg", "td3"):
         flags = {"tau": 0.5}
     env = register_stub_env(script, **env_options)
-    train(script, env=env, total_timesteps=700, learning_rate=0.02, **flags)
+    train(script, env=env, total_timesteps=step_count, learning_rate=0.02, **flags)
     return read_summary()
 
 
 @parametrize_scripts(TORCH_SCRIPTS)
 def test_truncation_bootstraps_target_and_bias_estimate(script):
-    summary = train_to_convergence(script, max_episode_steps=5)
+    summary = train_to_convergence(script, step_count=450, max_episode_steps=5)
     assert summary["eval/return"] == 5
     assert summary["eval/q_predicted"] == pytest.approx(10, abs=0.3)
     assert summary["eval/q_true"] == pytest.approx(10)
@@ -40,7 +40,7 @@ def test_truncation_bootstraps_target_and_bias_estimate(script):
 
 @parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 def test_termination_at_the_time_limit_does_not_bootstrap(script):
-    summary = train_to_convergence(script, max_episode_steps=1, terminate_at=1)
+    summary = train_to_convergence(script, step_count=150, max_episode_steps=1, terminate_at=1)
     assert summary["eval/q_predicted"] == pytest.approx(1, abs=0.05)
     assert summary["eval/q_true"] == 1
 

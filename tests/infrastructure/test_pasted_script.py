@@ -72,7 +72,7 @@ def train_with_a_resume(script, **flags):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_documented_edits_train_and_resume(compiled, paste_script, traced_graphs):
     paste_script("td3", read_documented_edits())
-    agent = train_with_a_resume("td3", compile=compiled)
+    agent = train_with_a_resume("td3", compile=compiled, critics=1, policy_frequency=1)
     assert len(traced_graphs) == 3 * compiled  # one for each call of train
     critic_group = agent.optimizers["critic"].param_groups[0]
     assert (critic_group["weight_decay"], critic_group["lr"]) == pytest.approx((0.01, 1e-3 / 64))

@@ -22,8 +22,8 @@ from helpers import (
     read_config,
     read_metrics,
     read_results,
+    run_forked,
     run_main,
-    run_script,
     snapshot_directory,
     train,
     train_until_interrupted,
@@ -44,12 +44,12 @@ def interrupt_run(script, **flags):
 
 @parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 def test_weights_depend_on_the_seed_and_not_on_evaluation(script):
-    train(script, run_dir="infrequent_eval", seed=0, total_timesteps=250)
-    train(script, run_dir="frequent_eval", seed=0, total_timesteps=250, eval_every=100)
-    train(script, run_dir="other_seed", seed=1, total_timesteps=250)
+    train(script, run_dir="infrequent_eval", seed=0)
+    train(script, run_dir="frequent_eval", seed=0, eval_every=25)
+    train(script, run_dir="other_seed", seed=1)
     assert load_weights("infrequent_eval") == load_weights("frequent_eval")
     assert load_weights("infrequent_eval") != load_weights("other_seed")
-    assert get_evaluation_steps("frequent_eval") == [100, 200, 250]
+    assert get_evaluation_steps("frequent_eval") == [25, 50, 60]
 
 
 def test_train_restores_the_global_generators():
@@ -62,12 +62,12 @@ def test_train_restores_the_global_generators():
 
 @parametrize_scripts(TORCH_SCRIPTS)
 def test_resume_after_sigkill_is_exact(script, capsys):
-    flags = {"env": get_kill_env_id(script), "total_timesteps": 400, "eval_every": 130}
-    flags |= {"buffer_size": 150} | ({"noise": "param"} if script in REPRESENTATIVE_SCRIPTS else {})
-    assert run_script(script, flags, KILL_AT="370").returncode == -9
+    flags = {"env": get_kill_env_id(script), "total_timesteps": 160, "eval_every": 50}
+    flags |= {"buffer_size": 70} | ({"noise": "param"} if script in REPRESENTATIVE_SCRIPTS else {})
+    assert run_forked(script, flags, KILL_AT="140") == -9
     Path("run/metrics.jsonl").write_text('{"global_step": 3')  # the checkpoint restores the log
     run_main(script, "--run-dir", "run")
-    assert "step 260" not in capsys.readouterr().out  # a restart would print it again
+    assert "step 100" not in capsys.readouterr().out  # a restart would print it again
     train(script, run_dir="uninterrupted", **flags)
     assert read_results() == read_results("uninterrupted")
 
@@ -87,12 +87,12 @@ def test_resume_after_an_interrupted_save_is_exact(script, env, call_index, monk
             raise KeyboardInterrupt
 
     monkeypatch.setattr(torch, "save", save_truncated)
-    flags = {"env": env, "total_timesteps": 400, "eval_every": 100}
+    flags = {"env": env, "total_timesteps": 200, "eval_every": 50}
     with pytest.raises(KeyboardInterrupt):
         train(script, **flags)
     capsys.readouterr()
     train(script, **flags)
-    assert "step 100" not in capsys.readouterr().out
+    assert "step 50" not in capsys.readouterr().out
     train(script, run_dir="uninterrupted", **flags)
     assert read_results() == read_results("uninterrupted")
 

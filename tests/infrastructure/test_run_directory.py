@@ -34,7 +34,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 
 @parametrize_scripts(TORCH_SCRIPTS)
-@pytest.mark.parametrize("steps", [1, 250])
+@pytest.mark.parametrize("steps", [1, 50])
 def test_run_ends_at_total_timesteps_with_an_evaluation(script, steps):
     train(script, total_timesteps=steps)
     config = read_config()

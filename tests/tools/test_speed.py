@@ -2,18 +2,18 @@
 
 import re
 
+import pandas as pd
 import speed
 from helpers import run_main
 
 
-def test_ratio_is_the_median_over_rounds(capsys):
-    candidate = iter([10, 40, 90]).__next__
-    baseline = iter([10, 10, 45]).__next__
-    speed.compare_benchmarks({"candidate": candidate}, {"baseline": baseline}, round_count=3)
-    expected = "candidate 40 steps/s 2.00x baseline baseline 10 steps/s"
-    assert capsys.readouterr().out.split() == expected.split()
+def test_ratio_is_the_median_over_rounds():
+    rates = pd.DataFrame({"candidate": [10, 40, 90], "baseline": [10, 10, 45]})
+    table = speed.summarize_rounds(rates, baselines=["baseline"])
+    assert table.to_numpy().tolist() == [[40, 2], [10, 1]]
 
 
-def test_script_is_timed_beside_its_baseline(capsys):
-    run_main("speed", "hill_climbing", "--steps", "500", "--rounds", "1")
-    assert re.search(r"hill_climbing +[\d,]+ steps/s +[\d.]+x the env", capsys.readouterr().out)
+def test_script_and_its_variant_are_timed_beside_the_baseline(capsys):
+    run_main("speed", "hill_climbing", "--steps", "500", "--rounds", "1", "--gamma=0.5")
+    names = re.findall(r"^(.+?) +\d+ +[\d.]+$", capsys.readouterr().out, re.M)
+    assert names == ["hill_climbing", "hill_climbing --gamma=0.5", "the env alone"]

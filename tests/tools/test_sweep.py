@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import build_argv, get_exit_message, read_metrics, run_main, train
+from helpers import build_argv, get_exit_message, get_kill_env_id, read_metrics, run_main, train
 from noiserl_sweep.sources import find_script, follow_imports
 from sweep_helpers import STUB_ARGV, copy_stub_script, read_logs, start_sweep, wait_until
 
@@ -123,14 +123,15 @@ def test_interrupted_sweep_leaves_no_process(signal_number):
         assert len(list(Path().rglob("*.sweep.log"))) == 2
 
 
-def test_interrupted_run_resumes(run_sweep):
-    flags = {"total_timesteps": 1000, "eval_every": 100, "train_frequency": 2}
+def test_killed_run_resumes(run_sweep, monkeypatch):
+    flags = {"env": get_kill_env_id("dqn"), "total_timesteps": 200, "eval_every": 50}
     argv = ["dqn", "--out=grid", *build_argv("dqn", run_dir=None, **flags)]
-    with start_sweep(*argv):
-        wait_until(lambda: any(Path().rglob("checkpoint.pt")))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):
+        patch.setenv("KILL_AT", "140")
+        run_sweep(*argv)
     (path,) = Path().rglob("metrics.jsonl")
     first_row = path.read_text().splitlines()[0]  # Its wall_seconds would change in a restart.
-    assert run_sweep(*argv) == "1 finished, 0 skipped"
+    assert run_sweep(*argv).endswith("1 finished, 0 skipped")
     assert path.read_text().startswith(first_row)
     train("dqn", **flags)
     assert read_metrics(path.parent) == read_metrics("run")
