@@ -97,6 +97,12 @@ def test_documented_command_gives_the_settings_of_the_td3_paper():
     assert not any([args.normalize, args.anneal_lr, args.layer_norm, args.actor_norm])
 
 
+def test_readme_has_the_line_count_of_each_script():
+    counts = re.findall(r"^\| \[`(\w+\.py)`\S+ \| (\d+) ", (ROOT / "README.md").read_text(), re.M)
+    expected = {path.name: path.read_text().count("\n") for path in ROOT.glob("algos/*.py")}
+    assert {name: int(count) for name, count in counts} == expected
+
+
 def parse_anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
