@@ -92,18 +92,23 @@ def test_late_feature_and_late_reward_are_learned(script):
 @parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 def test_small_observations_are_learned(script):
     """With the test of units above, this covers Slider and its small and large rewards too."""
-    train_known_env(script, "SmallObs")
-    assert read_summary()["eval/return"] > -2.5
+    flags = {"learning_starts": 1000, "total_timesteps": 3000, "gamma": 0.99}
+    if script == "dqn":
+        flags = {}
+    train_known_env(script, "SmallObs", eval_episodes=5, **flags)
+    assert read_summary()["eval/return"] > (-1 if script == "td3" else -2.5)
 
 
 @parametrize_scripts(REPRESENTATIVE_SCRIPTS)
 @pytest.mark.parametrize(
-    ("name", "return_per_stake", "min_return"), [("RareLoss", -2, -0.6), ("RareWin", 2, 1)]
+    ("name", "return_per_stake", "min_return"), [("RareLoss", -2, -0.3), ("RareWin", 2, 1)]
 )
 def test_policy_follows_the_mean_of_rare_outcomes(script, name, return_per_stake, min_return):
     """The optimal returns are 0 and 2. A critic that fits the median gets -2 and 0."""
-    flags = {"learning_starts": 1000, "total_timesteps": 1400, "batch_size": 512}
-    agent = train_known_env(script, name, learning_rate=0.01, **flags)
+    flags = {"learning_starts": 1000, "total_timesteps": 1400, "batch_size": 256}
+    if script == "td3":
+        flags |= {"batch_size": 512, "learning_rate": 0.01}
+    agent = train_known_env(script, name, **flags)
     actions = agent(torch.linspace(-1, 1, 100)[:, None])
     stakes = (actions + 1) / 2 if script == "td3" else actions / 2
     assert return_per_stake * stakes.mean() > min_return
