@@ -181,6 +181,14 @@ def test_stored_run_migrates_and_then_loads_or_restarts(name):
     assert (snapshot_directory() != snapshot) == name.endswith("interrupted")
 
 
+@for_both_scripts
+def test_format_3_run_loads_without_migration(script):
+    copy_stored_run(f"0.9.0/{script}-finished")
+    snapshot = snapshot_directory()
+    train(script, total_timesteps=600)
+    assert snapshot_directory() == snapshot
+
+
 def test_stored_baseline_is_not_loaded_as_g_learning():
     config = read_config(ROOT / "tests/data/0.8.0/g_learning-frozenlake")
     config["args"]["learner"] = "q"

@@ -20,8 +20,9 @@ from helpers import (
 )
 
 DATA_DIRECTORY = ROOT / "tests/data"
-STORED_RUNS = sorted(
-    str(path.parent.relative_to(DATA_DIRECTORY)) for path in DATA_DIRECTORY.rglob("checkpoint.pt")
+STORED_RUNS = sorted(  # of formats 1 and 2
+    str(path.parent.relative_to(DATA_DIRECTORY))
+    for path in DATA_DIRECTORY.glob("0.[1-8].0/*/checkpoint.pt")
 )
 
 
@@ -64,6 +65,20 @@ def test_migrated_run_keeps_its_state_and_continues(name, capsys):
     assert final["agent"]["normalizer.reward_scale"] == old["agent"].get("reward_scale", 1)
     for key, state in final["optimizers"].items():
         assert state[0]["step"] > old_optimizers[key][0]
+
+
+@pytest.mark.parametrize("name", ["td3-interrupted", "ddpg-finished", "dqn-interrupted"])
+def test_format_3_run_evaluates_and_continues_without_migration(name, capsys):
+    copy_stored_run(f"0.9.0/{name}")
+    script = read_config()["script"]
+    old_rows = read_metrics(required_key="eval/return")
+    run_main(script, "--evaluate=run")
+    expected_value = old_rows[-1]["eval/q_predicted"]
+    assert read_printed_json(capsys)["eval/q_predicted"] == pytest.approx(expected_value, rel=1e-3)
+
+    run_main(script, "--run-dir=run", "--total-timesteps=620")
+    assert read_summary()["global_step"] == 620
+    assert read_metrics(required_key="eval/return")[: len(old_rows)] == old_rows
 
 
 def edit_config(**changes):
